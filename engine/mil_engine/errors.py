@@ -1,0 +1,50 @@
+"""What SlideMIL raises on purpose. Each message is one line that names the cause and the remedy."""
+
+
+class MilError(Exception):
+    """Base of every error that a user can mend."""
+
+    exit_status = 1
+
+
+class UsageError(MilError):
+    """The options or arguments cannot work as given."""
+
+    exit_status = 2
+
+
+class ModelError(MilError):
+    """A checkpoint or bundle is damaged, too new, or does not fit the input."""
+
+
+class BackendError(MilError):
+    """A runtime or device cannot run the model, or runs it wrongly."""
+
+
+class OutOfDeviceMemoryError(BackendError):
+    """The GPU has too little free memory for this allocation."""
+
+
+class CohortError(MilError):
+    """Labels, splits or annotations are inconsistent."""
+
+
+class InputError(MilError):
+    """One slide or feature file cannot be used; others in the batch still can."""
+
+
+class NoTissueError(InputError):
+    """The slide is readable and holds nothing to judge."""
+
+
+class DamagedTileError(InputError):
+    """A decoder reported damage in one tile."""
+
+
+def install_hint(extra: str) -> str:
+    return f"run `pip install '.[{extra}]'` in the SlideMIL checkout"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to fit inside one of our messages."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

@@ -1,0 +1,1 @@
+"""Feature files: ours, and those of CLAM, TRIDENT and STAMP."""

@@ -1,0 +1,93 @@
+"""Heatmaps and tissue maps, drawn with Pillow."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from mil_engine.arrays import Floats, Pixels
+from mil_engine.features.bag import Layout
+from mil_engine.pipeline import Section
+
+SIDE_PX = 1024
+OPACITY = 0.6
+BAR_PX = 72
+# Dark blue through teal to yellow: brightness rises steadily, so it reads with any colour vision and in grey.
+_STOPS = np.array([(30, 20, 100), (45, 90, 150), (35, 150, 145), (130, 205, 85), (255, 235, 40)])
+COLOURS: Pixels = np.stack(
+    [np.interp(np.arange(256), np.linspace(0, 255, len(_STOPS)), channel) for channel in _STOPS.T], axis=1
+).astype(np.uint8)
+NOT_TISSUE, MARKS = (70, 70, 70, 130), (230, 120, 0, 170)
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """The slide at picture size. Pixel (0, 0) is the slide's, or that of the patches' box where there is no slide."""
+
+    image: Image.Image
+    downsample: float
+    corner: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def of_slide(cls, section: Section) -> "Canvas":
+        """At least three pixels for a patch, so that a lone one shows."""
+        overview = section.overview
+        side = min(max(SIDE_PX, 3 * max(section.grid.columns, section.grid.rows)), 4 * SIDE_PX)
+        zoom = side / max(overview.image.size)
+        width, height = (max(1, int(length * zoom)) for length in overview.image.size)
+        box = 0, 0, min(width / zoom, overview.image.width), min(height / zoom, overview.image.height)
+        return cls(overview.image.resize((width, height), Image.Resampling.BILINEAR, box), overview.downsample / zoom)
+
+    @classmethod
+    def blank(cls, layout: Layout) -> "Canvas":
+        corner = np.minimum(layout.coords.min(axis=0), 0)
+        extent = layout.coords.max(axis=0) + layout.size - corner
+        downsample = extent.max() / SIDE_PX
+        width, height = np.ceil(extent / downsample).astype(int).tolist()
+        return cls(Image.new("RGB", (width, height), "white"), downsample, tuple(corner.tolist()))
+
+    def overlay(self, layout: Layout, scores: Floats, opacity: float = 1) -> Image.Image:
+        """RGBA: each patch in its score's colour. Where patches share a pixel, the highest shows."""
+        levels = np.full((self.image.height, self.image.width), -1, np.int16)
+        first = np.rint((layout.coords - self.corner) / self.downsample).astype(int)
+        last = np.maximum(np.rint((layout.coords - self.corner + layout.size) / self.downsample).astype(int), first + 1)
+        order = np.argsort(scores)
+        for left, top, right, bottom, level in np.c_[first, last, np.rint(scores * 255).astype(int)][order].tolist():
+            levels[top:bottom, left:right] = level
+        palette = np.zeros((257, 4), np.uint8)
+        palette[:256] = np.c_[COLOURS, np.full(256, round(255 * opacity))]
+        return Image.fromarray(palette.view(np.uint32)[:, 0][levels][..., None].view(np.uint8))
+
+    def left_out(self, section: Section) -> Image.Image:
+        """RGBA: grey over what was not taken for tissue, orange over marks."""
+        grid, tissue = section.grid, section.tissue
+        cells = np.full((grid.rows + 2, grid.columns + 2, 4), NOT_TISSUE, np.uint8)
+        cells[: grid.rows, : grid.columns][tissue.kept] = 0
+        cells[: grid.rows, : grid.columns][tissue.marks] = MARKS
+        step = self.downsample / grid.side_level0
+        return Image.fromarray(cells).transform(
+            self.image.size, Image.Transform.AFFINE, (step, 0, 0, 0, step, 0), fillcolor=NOT_TISSUE
+        )
+
+    def under(self, overlay: Image.Image) -> Image.Image:
+        picture = self.image.copy()
+        picture.paste(overlay, mask=overlay)
+        return picture
+
+
+def tissue_picture(section: Section) -> Image.Image:
+    canvas = Canvas.of_slide(section)
+    return canvas.under(canvas.left_out(section))
+
+
+def heatmap(canvas: Canvas, layout: Layout, scores: Floats, title: str) -> Image.Image:
+    """The scores over the slide, with a title and a colour bar from 0 to 1 below it."""
+    top = canvas.image.height
+    picture = Image.new("RGB", (max(canvas.image.width, 640), top + BAR_PX), "white")
+    picture.paste(canvas.under(canvas.overlay(layout, scores, OPACITY)))
+    picture.paste(Image.fromarray(COLOURS[None]).resize((400, 14)), (20, top + 34))
+    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(15)
+    draw.text((20, top + 10), " ".join(title.split()), "black", font)
+    for value in (0, 0.25, 0.5, 0.75, 1):
+        draw.text((20 + 400 * value, top + 52), f"{value:g}", "black", font, anchor="ma")
+    return picture

@@ -1,0 +1,90 @@
+"""The one path from a slide to features, for training and for scoring alike."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mil_engine import limits
+from mil_engine.backends.base import Encoder, Features, Progress
+from mil_engine.errors import InputError
+from mil_engine.features.bag import Layout
+from mil_engine.geometry import Grid, lay_grid
+from mil_engine.overview import Overview, read_overview
+from mil_engine.patches import Patches
+from mil_engine.recipe import Recipe
+from mil_engine.slides.base import SlideFile
+from mil_engine.slides.slide import SlideOptions, microns_per_pixel, open_slide
+from mil_engine.tissue import Tissue, find_tissue
+
+
+class Seconds(dict[str, float]):
+    """Time spent per stage."""
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self[name] = self.get(name, 0) + time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class Section:
+    """An open slide whose tissue has been found. Close `slide` when done."""
+
+    slide: SlideFile
+    mpp: float
+    grid: Grid
+    overview: Overview
+    tissue: Tissue
+    patches: Patches
+
+
+@dataclass(frozen=True)
+class Encoded:
+    features: Features
+    layout: Layout
+    damaged: int
+    """Patches left out."""
+
+
+def open_section(path: Path, recipe: Recipe, options: SlideOptions, seconds: Seconds) -> Section:
+    with seconds.stage("open"):
+        slide = open_slide(path)
+    try:
+        mpp = microns_per_pixel(slide, options)
+        grid = lay_grid(slide.levels, mpp, recipe.patch_um, recipe.patch_px)
+        with seconds.stage("tissue"):
+            overview = read_overview(slide, grid, damage_allowed=options.max_damaged > 0)
+            tissue = find_tissue(overview, grid)
+        cells = np.argwhere(tissue.kept)[:, ::-1]
+        if len(cells) > limits.PATCHES:
+            raise InputError(f"{len(cells):,} patches are over the limit of {limits.PATCHES:,}; check its µm/px")
+        with seconds.stage("open"):
+            tiles = slide.tiles(grid.level, grid.side)
+    except BaseException:
+        slide.close()
+        raise
+    patches = Patches(tiles, cells * grid.side, grid.side, recipe.patch_px, recipe.resample)
+    return Section(slide, mpp, grid, overview.within(4096), tissue, patches)
+
+
+def encode_section(section: Section, encoder: Encoder, options: SlideOptions, progress: Progress) -> Encoded:
+    patches, grid = section.patches, section.grid
+    features = encoder.encode(patches, progress)
+    coords = grid.level0(patches.corners // grid.side)
+    damaged = patches.damaged()
+    if damaged.mean() > options.max_damaged:
+        raise InputError(
+            f"{patches.describe_damage(grid.level)}, under {damaged.sum()} of {len(patches)} tissue patches; "
+            "copy or scan the slide again, or accept a share with --max-damaged"
+        )
+    if damaged.any():
+        features, coords = np.asarray(features)[~damaged], coords[~damaged]
+    layout = Layout(coords, round(grid.side_level0), section.mpp, origin=section.slide.origin)
+    return Encoded(features, layout, int(damaged.sum()))

@@ -1,0 +1,38 @@
+"""How a slide becomes features. It travels from feature file to checkpoint to bundle."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mil_engine import limits
+
+Resample = Literal["bilinear", "bicubic"]
+Pooling = Literal["mean", "class_token", "class_token+mean"]
+
+
+class Record(BaseModel):
+    """Base of everything stored as JSON: immutable, finite, with no unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Recipe(Record):
+    encoder: str
+    weights_sha256: str
+    width: int = Field(gt=0, le=limits.FEATURE_WIDTH)
+    patch_um: float = Field(gt=0)
+    patch_px: int = Field(gt=0, le=2048)
+    crop_px: int | None = None
+    resample: Resample = "bilinear"
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    pooling: Pooling = "mean"
+    tissue_rule: Literal["stain-1"] = "stain-1"
+
+    def differences(self, other: "Recipe") -> str:
+        """The fields in which two recipes differ, for an error message."""
+        return ", ".join(
+            f"{name} {str(mine)[:24]} against {str(theirs)[:24]}"
+            for (name, mine), (_, theirs) in zip(self, other, strict=True)
+            if mine != theirs
+        )

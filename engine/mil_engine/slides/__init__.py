@@ -1,0 +1,1 @@
+"""Finding slide files, opening them, and decoding their tiles."""

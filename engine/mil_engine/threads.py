@@ -1,0 +1,37 @@
+"""Work in threads with bounded look-ahead."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Done = TypeVar("Done")
+
+
+def ordered_map(work: Callable[[Item], Done], items: Iterable[Item], threads: int) -> Generator[Done]:
+    """Like `map`, in threads. Items start in order, at most two per thread ahead of the consumer."""
+    queue: deque[Future[Done]] = deque()
+    pool = ThreadPoolExecutor(threads, "mil")
+    try:
+        for item in items:
+            queue.append(pool.submit(work, item))
+            if len(queue) > 2 * threads:
+                yield queue.popleft().result()
+        while queue:
+            yield queue.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def one_ahead(work: Callable[[Item], Done], items: Iterable[Item]) -> Generator[tuple[Item, Future[Done]]]:
+    """Yield each item with the future of its work, while the next item's runs in the background."""
+    with ThreadPoolExecutor(1, "mil") as pool:
+        waiting = None
+        for item in items:
+            upcoming = item, pool.submit(work, item)
+            if waiting:
+                yield waiting
+            waiting = upcoming
+        if waiting:
+            yield waiting

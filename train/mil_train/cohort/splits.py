@@ -1,0 +1,100 @@
+"""Dividing patients: hidden labels, folds, and validation sets. A patient is never on both sides."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import mode
+
+from mil_engine.errors import CohortError
+from mil_engine.storage import digest
+from mil_engine.task import Task
+from mil_train.cohort.slides import Slide
+from mil_train.config import Config
+
+VALIDATION_PARTS = 5
+
+
+@dataclass(frozen=True)
+class Division:
+    """What one network learns from, and what it is validated on. No validation means a fixed schedule."""
+
+    labelled: list[Slide]
+    unlabelled: list[Slide]
+    validation: list[Slide]
+
+
+def _shuffled(patients: Iterable[str], *seed: object) -> list[str]:
+    return sorted(patients, key=lambda patient: digest(seed, patient))
+
+
+def _labels_by_patient(slides: Iterable[Slide]) -> dict[str, list[int]]:
+    labels = defaultdict(list)
+    for slide in slides:
+        if slide.label is not None:
+            labels[slide.patient].append(slide.label)
+    return labels
+
+
+def patients_per_class(slides: Sequence[Slide], task: Task) -> list[int]:
+    return [len({slide.patient for slide in slides if slide.label == label}) for label in range(len(task.classes))]
+
+
+def require_patients(slides: Sequence[Slide], task: Task, needed: int, purpose: str) -> None:
+    for label, count in enumerate(patients_per_class(slides, task)):
+        if count < needed:
+            those = ", ".join(slide.slide_id for slide in slides if slide.label == label) or "none"
+            raise CohortError(
+                f"class {task.classes[label]} has {count} patient(s) ({those[:200]}), and {purpose} needs {needed}; "
+                "label more slides, merge the class, or check its spelling"
+            )
+
+
+def hide_labels(slides: Sequence[Slide], task: Task, fraction: float, seed: int) -> list[Slide]:
+    """Keep the labels of `fraction` of the labelled patients, and of more only until each class has two.
+
+    Patients are revealed in a seeded order, as a lab would label them: no hidden label affects the choice.
+    """
+    labels = _labels_by_patient(slides)
+    shown: set[str] = set()
+    seen = [0] * len(task.classes)
+    for patient in _shuffled(labels, "hide", seed):
+        if len(shown) >= round(fraction * len(labels)) and min(seen) >= 2:
+            break
+        shown.add(patient)
+        for label in set(labels[patient]):
+            seen[label] += 1
+    hidden = labels.keys() - shown
+    return [replace(slide, label=None, split="train") if slide.patient in hidden else slide for slide in slides]
+
+
+def deal(slides: Sequence[Slide], parts: int, *seed: object) -> list[set[str]]:
+    """The labelled patients in `parts` sets, each class spread evenly."""
+    labels = _labels_by_patient(slides)
+    ordered = sorted(_shuffled(labels, *seed), key=lambda patient: mode(sorted(labels[patient])))
+    return [set(ordered[part::parts]) for part in range(parts)]
+
+
+def hold_out(slides: Sequence[Slide], patients: set[str]) -> tuple[list[Slide], list[Slide]]:
+    """The other patients' slides, and these patients' labelled ones."""
+    rest = [slide for slide in slides if slide.patient not in patients]
+    return rest, [slide for slide in slides if slide.patient in patients and slide.label is not None]
+
+
+def divide(slides: Sequence[Slide], task: Task, config: Config) -> list[Division]:
+    """A division of `slides`, which hold no test row, for each member of the ensemble."""
+    slides = hide_labels(slides, task, config.labelled_fraction, config.seed)
+    members = config.training.members
+    given = {slide.patient for slide in slides if slide.split == "val"}
+    if any(slide.label is not None for slide in slides if slide.patient in given):
+        held = [given] * members
+    elif min(patients_per_class(slides, task)) >= VALIDATION_PARTS * config.training.min_validation:
+        held = deal(slides, VALIDATION_PARTS, "validation", config.seed)[:members]
+    else:
+        held = [set()] * members
+    divisions = []
+    for patients in held:
+        rest, validation = hold_out(slides, patients)
+        require_patients(rest, task, 2, "training")
+        labelled = [slide for slide in rest if slide.label is not None]
+        divisions.append(Division(labelled, [slide for slide in rest if slide.label is None], validation))
+    return divisions

@@ -1,0 +1,81 @@
+"""Bags on demand: kept in memory up to a budget, and streamed from disk beyond it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mil_engine.errors import InputError, ModelError
+from mil_engine.features.bag import Bag
+from mil_engine.features.files import read_features
+from mil_engine.recipe import Recipe
+from mil_engine.slides.discover import Source
+from mil_engine.task import FeatureSummary
+from mil_engine.threads import ordered_map
+from mil_train.cohort.slides import Slide
+
+MIN_SD = 0.1  # of the median sd, or a feature that is all but constant would magnify rounding noise
+# Slides are flagged beyond this multiple of the training slides' 99th percentile, and never below the floor.
+DISTANCE_MARGIN, DISTANCE_FLOOR = 1.25, 0.5
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int
+    mean: NDArray[np.float64]
+    variance: NDArray[np.float64]
+
+
+class BagStore:
+    """Reads every bag once on creation, so that a bad file or a second recipe stops a run before it trains."""
+
+    def __init__(self, slides: Sequence[Slide], cache_gb: float) -> None:
+        self._kept: dict[Source, Bag] = {}
+        self.moments: dict[Source, Moments] = {}
+        room = cache_gb * 1e9
+        first: tuple[Source, Recipe | None, int] | None = None
+        for slide, bag in self.bags(slides):
+            source, features = slide.source, bag.features
+            first = first or (source, bag.recipe, features.shape[1])
+            require_same(source, bag, *first[1:], str(first[0].path))
+            self.moments[source] = Moments(len(features), features.mean(0, np.float64), features.var(0).astype(float))
+            if features.nbytes <= room:
+                self._kept[source], room = bag, room - features.nbytes
+        assert first
+        _, self.recipe, self.width = first
+
+    def _read(self, slide: Slide) -> tuple[Slide, Bag]:
+        source = slide.source
+        try:
+            return slide, self._kept.get(source) or read_features(source)
+        except InputError as error:
+            raise InputError(f"{source.path}{f' ({source.member})' if source.member else ''}: {error}") from error
+
+    def bags(self, slides: Iterable[Slide]) -> Iterator[tuple[Slide, Bag]]:
+        if self._kept and len(self._kept) == len(self.moments):
+            return map(self._read, slides)
+        return ordered_map(self._read, slides, threads=1)
+
+    def tensors(self, slides: Iterable[Slide], device: torch.device) -> Iterator[tuple[Slide, Tensor]]:
+        """Features [N, D], which the caller must not change in place."""
+        return ((slide, torch.from_numpy(bag.features).to(device)) for slide, bag in self.bags(slides))
+
+    def summary(self, slides: Sequence[Slide]) -> FeatureSummary:
+        """Mean and spread of these slides' patches, each slide counting alike."""
+        means = np.stack([self.moments[slide.source].mean for slide in slides])
+        sd = np.sqrt(means.var(0) + np.mean([self.moments[slide.source].variance for slide in slides], axis=0))
+        sd = np.maximum(sd, MIN_SD * np.median(sd[sd > 0]) if sd.any() else 1)
+        draft = FeatureSummary(mean=means.mean(0).tolist(), sd=sd.tolist(), usual_distance=0, limit=0)
+        usual, far = np.quantile([draft.distance(mean) for mean in means], [0.5, 0.99]).tolist()
+        return draft.model_copy(update={"usual_distance": usual, "limit": max(DISTANCE_FLOOR, DISTANCE_MARGIN * far)})
+
+
+def require_same(source: Source, bag: Bag, recipe: Recipe | None, width: int, other: str) -> None:
+    if bag.features.shape[1] != width:
+        raise ModelError(f"{source.path} has {bag.features.shape[1]} features a patch and {other} {width}; use one encoder")
+    if bag.recipe != recipe:
+        how = bag.recipe.differences(recipe) if bag.recipe and recipe else "only one states its recipe"
+        raise ModelError(f"{source.path} and {other} are of different recipes ({how}); extract all slides alike")

@@ -1,0 +1,98 @@
+"""A spreadsheet as text cells, and finding its header row."""
+
+import csv
+import io
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import charset_normalizer
+from python_calamine import CalamineError, CalamineWorkbook
+
+from mil_engine import limits
+from mil_engine.errors import CohortError, first_line
+
+SEPARATORS = ",;\t|"
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+HEADER_WITHIN = 50
+
+Rows = list[list[str]]
+
+
+def header_key(text: str) -> str:
+    """`Slide ID`, `slide-id` and `slide_id` are one header."""
+    return re.sub(r"[\W_]+", "", text).casefold()
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    header: list[str]
+    """Keys as `header_key` gives them; `1`, `2`, ... where the sheet has no header."""
+    rows: list[tuple[int, list[str]]]
+    """Each with its number in the sheet, and a cell for each header."""
+    has_header: bool = True
+
+    def column(self, names: Collection[str]) -> int | None:
+        """The position of the first of `names` that is a header."""
+        for key in map(header_key, names):
+            if self.header.count(key) > 1:
+                raise CohortError(f"{self.path}: two columns are called {key}; rename one")
+            if key in self.header:
+                return self.header.index(key)
+        return None
+
+
+def _text(cell: object) -> str:
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def _readings(path: Path) -> list[Rows]:
+    """The ways to read the file: each sheet of a workbook, or the text under each separator."""
+    if path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
+        book = CalamineWorkbook.from_path(path)
+        sheets = (book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names)
+        return [[[_text(cell) for cell in row] for row in sheet] for sheet in sheets]
+    text = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1).best()
+    if text is None:
+        raise CohortError(f"{path}: not a text table; save it as CSV (UTF-8) or xlsx")
+    return [
+        list(csv.reader(io.StringIO(str(text), newline=""), delimiter=separator, skipinitialspace=True))
+        for separator in SEPARATORS
+    ]
+
+
+def read_table(path: Path, known_headers: Collection[str]) -> Table:
+    """The header is the early row that holds the most of `known_headers`; rows above it are titles."""
+    if not path.is_file():
+        raise CohortError(f"{path}: no such file; check the path")
+    if path.stat().st_size > limits.SHEET_BYTES:
+        raise CohortError(f"{path}: over the limit of {limits.SHEET_BYTES // 10**6} MB for a sheet; check the path")
+    try:
+        readings = _readings(path)
+    except (csv.Error, CalamineError) as error:
+        raise CohortError(f"{path}: not a readable table ({first_line(error)}); save it as CSV or xlsx") from error
+    known = set(map(header_key, known_headers))
+    candidates = [
+        (len(known & set(map(header_key, row))), sum(map(bool, row)), -number, which)
+        for which, rows in enumerate(readings)
+        for number, row in enumerate(rows[:HEADER_WITHIN])
+    ]
+    if not candidates:
+        raise CohortError(f"{path}: the sheet is empty")
+    matches, _, negated, which = max(candidates, key=lambda found: (*found[:3], -found[3]))
+    rows, at = readings[which], -negated
+    if len(rows) > limits.SHEET_ROWS:
+        raise CohortError(f"{path}: over the limit of {limits.SHEET_ROWS:,} rows")
+    header = [header_key(cell) if matches else str(index + 1) for index, cell in enumerate(rows[at])]
+    body = []
+    for number, row in enumerate(rows, 1):
+        cells = [" ".join(cell.split()) for cell in row] + [""] * len(header)
+        if not matches and not body and sum(map(bool, cells)) < 2:
+            continue  # a title
+        if (number > at + 1 or not matches) and any(cells) and list(map(header_key, row)) != header:
+            if any(cells[len(header) :]):
+                raise CohortError(f"{path}, row {number}: more cells than the header has; quote text that holds a separator")
+            body.append((number, cells[: len(header)]))
+    return Table(path, header, body, bool(matches))

@@ -1,0 +1,160 @@
+"""Every training setting. `--config` reads this as TOML, and a run writes it back in full."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tomli_w
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+
+from mil_engine.errors import UsageError, first_line
+from mil_engine.recipe import Record
+from mil_engine.storage import require_version
+
+FORMAT_VERSION = 1
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+MethodName = Literal["baseline", "c2aug", "croco"]
+BackboneName = Literal["abmil", "clam", "dsmil", "transmil", "dtfd", "maxpool"]
+
+
+class ModelConfig(Record):
+    width: int = Field(128, ge=8, le=1024, multiple_of=8)
+    dropout: Rate = 0.25
+    patch_branch: Literal["instance", "bag"] = "instance"
+    """`bag` makes the second branch another backbone: CroCo's "bag cls. + bag cls."."""
+    patch_pooling: Literal["max", "log_mean_exp"] = "log_mean_exp"
+    shared_encoder: bool = True
+    patch_vote: Share = 0.0
+    """The second branch's share in the slide's logits."""
+    distil: Literal["afs", "maxs", "maxmins"] = "afs"
+    """DTFD-MIL only."""
+
+
+class TrainingConfig(Record):
+    members: int = Field(3, ge=1, le=5)
+    """Networks trained and averaged. Each is validated on another fifth of the labelled patients."""
+    epochs: PositiveInt = 10
+    min_steps: PositiveInt = 2000
+    optimiser: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: PositiveFloat = 3e-4
+    weight_decay: NonNegativeFloat = 0.01
+    feature_noise: NonNegativeFloat = 0.0
+    """In standard deviations."""
+    averaging: Rate = 0.995
+    """The decay of the moving average of the weights, which is what gets validated and kept."""
+    patience: PositiveInt = 8
+    """Of 20 rounds."""
+    min_validation: PositiveInt = 8
+    """Patients per class that a fifth must hold; with fewer, all are trained on and the schedule is fixed."""
+    cache_gb: NonNegativeFloat = 2
+
+
+class C2AugConfig(Record):
+    fusion_probability: Share = 0.5
+    views: PositiveInt = 4
+    mask: Literal["row", "element", "top_k", "none"] = "row"
+    fusion: Literal["blend", "add"] = "blend"
+    max_blend: Share = 0.3
+    max_fused: PositiveInt = 2048
+    fusion_keeps_input: bool = True
+    expansion: bool = True
+    expansion_limit: Literal["own_size", "largest_bag"] = "own_size"
+    expansion_keeps_input: bool = True
+    compression: bool = True
+    max_ratio: int = Field(4, ge=2)
+    donor_bags: NonNegativeInt = 0
+    """0 is all."""
+    donor_counts: Literal["random", "equal"] = "random"
+    reservoir: PositiveInt = 32_768
+    clean_loss: bool = True
+    teacher_decay: Rate = 0.99
+    alpha: NonNegativeFloat = 0.1
+    bag_temperature: PositiveFloat = 0.2
+    bank: PositiveInt = 256
+    beta: NonNegativeFloat = 0.1
+    prototypes: PositiveInt = 8
+    student_temperature: PositiveFloat = 0.1
+    teacher_temperature: PositiveFloat = 0.04
+    group_kl: Literal["teacher_student", "student_teacher"] = "teacher_student"
+    empty_groups: Literal["skip", "prototype"] = "skip"
+
+
+class CrocoConfig(Record):
+    tau: NonNegativeFloat = 1.0
+    ramp: bool = True
+    levels: Literal["both", "bag", "instance"] = "both"
+    directions: Literal["both", "bag_to_instance", "instance_to_bag"] = "both"
+    true_negatives: bool = True
+    attention_scale: Literal["sigmoid", "min_max"] = "sigmoid"
+    c2aug: bool = False
+    """Apply C²Aug to the labelled bags."""
+
+
+class Config(Record):
+    format_version: int = FORMAT_VERSION
+    method: MethodName = "baseline"
+    backbone: BackboneName = "abmil"
+    preset: Literal["default", "paper"] = "default"
+    seed: NonNegativeInt = 0
+    folds: Annotated[int, Field(ge=2)] | None = None
+    labelled_fraction: float = Field(1, gt=0, le=1)
+    negative_class: str | None = None
+    target_sensitivity: Annotated[float, Field(gt=0, le=1)] | None = None
+    model: ModelConfig = ModelConfig()
+    training: TrainingConfig = TrainingConfig()
+    c2aug: C2AugConfig = C2AugConfig()
+    croco: CrocoConfig = CrocoConfig()
+
+    def toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(exclude_none=True))
+
+
+Settings = dict[str, Any]
+
+# Where a method's defaults differ from those above.
+METHOD_DEFAULTS: dict[str, Settings] = {"croco": {"model": {"patch_vote": 0.5}}}
+
+PAPER: Settings = {
+    "model": {"patch_pooling": "max", "patch_vote": 0.0},
+    "training": {"members": 1, "averaging": 0.0, "feature_noise": 0.0},
+    "c2aug": {
+        "fusion_probability": 1.0,
+        "fusion": "add",
+        "expansion_limit": "largest_bag",
+        "clean_loss": False,
+        "teacher_temperature": 0.1,
+        "group_kl": "student_teacher",
+        "empty_groups": "prototype",
+    },
+    "croco": {"ramp": False, "tau": 1.0},
+}
+
+
+def _merged(*layers: Settings) -> Settings:
+    merged: Settings = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            merged[key] = below | value if isinstance(value, dict) and isinstance(below, dict) else value
+    return merged
+
+
+def resolve(file: Path | None = None, **given: Any) -> Config:
+    """Defaults, then the preset, then the TOML `file`, then whatever of `given` is not None."""
+    stored: Settings = {}
+    if file:
+        try:
+            stored = tomllib.loads(file.read_text("utf-8-sig"))
+        except ValueError as error:
+            raise UsageError(f"{file}: not UTF-8 TOML ({first_line(error)})") from error
+        require_version(stored.get("format_version", FORMAT_VERSION), FORMAT_VERSION, file, UsageError)
+    chosen = _merged(stored, {key: value for key, value in given.items() if value is not None})
+    preset = PAPER if chosen.get("preset") == "paper" else {}
+    try:
+        return Config.model_validate(_merged(METHOD_DEFAULTS.get(str(chosen.get("method")), {}), preset, chosen))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        setting = ".".join(map(str, fault["loc"]))
+        raise UsageError(f"{f'{file}: ' if file else ''}{setting}: {fault['msg']}; see docs/training.md") from error

@@ -1,0 +1,103 @@
+"""Slides to feature files, through the engine's pipeline."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from mil_engine.backends.base import Encoder, Precision, Progress, Runtime, no_progress
+from mil_engine.backends.choose import start_backend
+from mil_engine.bundle import Bundle
+from mil_engine.errors import InputError, UsageError
+from mil_engine.features.files import write_features, written_from
+from mil_engine.outputs.pictures import tissue_picture
+from mil_engine.pipeline import Seconds, Section, encode_section, open_section
+from mil_engine.recipe import Recipe
+from mil_engine.slides.discover import Source
+from mil_engine.slides.slide import SlideOptions
+from mil_engine.storage import digest, write_bytes
+from mil_engine.threads import one_ahead
+from mil_train.encoders.load import EncoderChoice, load_encoder
+from mil_train.encoders.runtime import torch_encoder
+
+
+@dataclass(frozen=True)
+class Extracted:
+    slide_id: str
+    status: Literal["ok", "skipped", "error"]
+    message: str
+
+
+class Extractor:
+    """Holds one loaded encoder, and writes `out/<slide_id>.h5` and `out/tissue/<slide_id>.jpg` for slides."""
+
+    def __init__(
+        self,
+        out: Path,
+        choice: EncoderChoice | None = None,
+        options: SlideOptions | None = None,
+        precision: Precision | None = None,
+        device: int | None = None,
+    ) -> None:
+        choice = choice or EncoderChoice()
+        self.out, self.options, self._asked = out, options or SlideOptions(), precision
+        self.encoder: Encoder
+        self.recipe: Recipe
+        if choice.name.rstrip("/\\").endswith(".mil") or Path(choice.name, "manifest.json").exists():
+            bundle = Bundle.open(choice.name)
+            self.recipe = bundle.recipe
+            if choice.patch_um not in (None, self.recipe.patch_um) or choice.patch_px not in (None, self.recipe.patch_px):
+                raise UsageError(f"{choice.name} fixes the patch size; leave out --patch-um and --patch-px")
+            backend = start_backend(bundle, Runtime(precision=precision, device=device))
+            assert backend.encoder
+            self.encoder, self.precision = backend.encoder, backend.precision
+        else:
+            network, self.recipe = load_encoder(choice)
+            self.encoder, self.precision = torch_encoder(network, self.recipe, precision, device or 0)
+        if other := next(out.glob("[!.]*.h5"), None):
+            self._stored_source(other)
+
+    def _stored_source(self, path: Path) -> str:
+        """What an existing file was made from. Features of another recipe are neither mixed in nor overwritten."""
+        try:
+            recipe, source = written_from(path)
+        except (OSError, KeyError, ValueError):
+            return ""
+        if recipe != self.recipe:
+            how = recipe.differences(self.recipe) if recipe else "written by another tool"
+            raise UsageError(f"{path} holds features of another recipe ({how}); choose another --out")
+        return source
+
+    def _open(self, source: Source) -> tuple[Section, str] | None:
+        stamp = digest(source.fingerprint(), self.options, self._asked)
+        if stamp == self._stored_source(self.out / f"{source.slide_id}.h5"):
+            return None
+        return open_section(source.path, self.recipe, self.options, Seconds()), stamp
+
+    def _write(self, slide_id: str, section: Section, stamp: str, progress: Progress) -> str:
+        encoded = encode_section(section, self.encoder, self.options, progress)
+        features = np.asarray(encoded.features)
+        if not np.isfinite(features).all():
+            raise InputError(f"the encoder gave NaN in {self.precision}; try --precision fp32")
+        picture = BytesIO()
+        tissue_picture(section).save(picture, "JPEG", quality=85)
+        write_bytes(self.out / "tissue" / f"{slide_id}.jpg", picture.getvalue())
+        write_features(self.out / f"{slide_id}.h5", features, encoded.layout, self.recipe, self.precision, stamp)
+        return f"{len(features)} patches" + (f", {encoded.damaged} left out as damaged" if encoded.damaged else "")
+
+    def extract(self, sources: Iterable[Source], progress: Progress = no_progress) -> Iterator[Extracted]:
+        """Go through the slides in order, past any bad one, skipping those already done."""
+        for source, opening in one_ahead(self._open, sources):
+            try:
+                if (opened := opening.result()) is None:
+                    yield Extracted(source.slide_id, "skipped", "already extracted")
+                    continue
+                with closing(opened[0].slide):
+                    message = self._write(source.slide_id, *opened, progress)
+                yield Extracted(source.slide_id, "ok", message)
+            except InputError as error:
+                yield Extracted(source.slide_id, "error", f"{source.path}: {error}")
