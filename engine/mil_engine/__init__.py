@@ -1,0 +1,21 @@
+"""Slide to label. `from mil_engine import Scorer` is the way in; see docs/scoring.md."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mil_engine.backends.base import Runtime
+    from mil_engine.errors import MilError
+    from mil_engine.result import Result
+    from mil_engine.scorer import Scorer
+    from mil_engine.slides.slide import SlideOptions
+
+__all__ = ["MilError", "Result", "Runtime", "Scorer", "SlideOptions"]
+_HOMES = {"MilError": "errors", "Result": "result", "Runtime": "backends.base", "Scorer": "scorer", "SlideOptions": "slides.slide"}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that `--help` loads no imaging library."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -32,6 +32,9 @@ class Seconds(dict[str, float]):
         finally:
             self[name] = self.get(name, 0) + time.perf_counter() - start
 
+    def with_total(self) -> dict[str, float]:
+        return {name: round(value, 4) for name, value in (self | {"total": sum(self.values())}).items()}
+
 
 @dataclass(frozen=True)
 class Section:

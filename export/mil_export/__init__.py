@@ -1,0 +1,1 @@
+"""Checkpoint to bundle: ONNX, TensorRT engines, and the checks that they match PyTorch."""

@@ -1,27 +1,28 @@
 """Slides to feature files, through the engine's pipeline."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from io import BytesIO
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from mil_engine.backends.base import Encoder, Precision, Progress, Runtime, no_progress
+from mil_engine.backends.base import Encoder, Progress, Runtime, no_progress
 from mil_engine.backends.choose import start_backend
 from mil_engine.bundle import Bundle
+from mil_engine.cluster import spread
 from mil_engine.errors import InputError, UsageError
 from mil_engine.features.files import write_features, written_from
-from mil_engine.outputs.pictures import tissue_picture
+from mil_engine.outputs.pictures import image_bytes, tissue_picture
 from mil_engine.pipeline import Seconds, Section, encode_section, open_section
 from mil_engine.recipe import Recipe
 from mil_engine.slides.discover import Source
 from mil_engine.slides.slide import SlideOptions
 from mil_engine.storage import digest, write_bytes
 from mil_engine.threads import one_ahead
-from mil_train.encoders.load import EncoderChoice, load_encoder
+from mil_train.encoders.choice import EncoderChoice
+from mil_train.encoders.load import load_encoder
 from mil_train.encoders.runtime import torch_encoder
 
 
@@ -35,16 +36,8 @@ class Extracted:
 class Extractor:
     """Holds one loaded encoder, and writes `out/<slide_id>.h5` and `out/tissue/<slide_id>.jpg` for slides."""
 
-    def __init__(
-        self,
-        out: Path,
-        choice: EncoderChoice | None = None,
-        options: SlideOptions | None = None,
-        precision: Precision | None = None,
-        device: int | None = None,
-    ) -> None:
-        choice = choice or EncoderChoice()
-        self.out, self.options, self._asked = out, options or SlideOptions(), precision
+    def __init__(self, out: Path, choice: EncoderChoice, options: SlideOptions) -> None:
+        self.out, self.options, self._asked = out, options, choice.precision
         self.encoder: Encoder
         self.recipe: Recipe
         if choice.name.rstrip("/\\").endswith(".mil") or Path(choice.name, "manifest.json").exists():
@@ -52,14 +45,15 @@ class Extractor:
             self.recipe = bundle.recipe
             if choice.patch_um not in (None, self.recipe.patch_um) or choice.patch_px not in (None, self.recipe.patch_px):
                 raise UsageError(f"{choice.name} fixes the patch size; leave out --patch-um and --patch-px")
-            backend = start_backend(bundle, Runtime(precision=precision, device=device))
+            backend = start_backend(bundle, Runtime(precision=choice.precision, device=choice.device))
             assert backend.encoder
             self.encoder, self.precision = backend.encoder, backend.precision
         else:
             network, self.recipe = load_encoder(choice)
-            self.encoder, self.precision = torch_encoder(network, self.recipe, precision, device or 0)
-        if other := next(out.glob("[!.]*.h5"), None):
-            self._stored_source(other)
+            self.encoder, self.precision = torch_encoder(network, self.recipe, choice.precision, choice.device)
+        for other in out.glob("[!.]*.h5"):
+            if self._stored_source(other):
+                break
 
     def _stored_source(self, path: Path) -> str:
         """What an existing file was made from. Features of another recipe are neither mixed in nor overwritten."""
@@ -83,9 +77,7 @@ class Extractor:
         features = np.asarray(encoded.features)
         if not np.isfinite(features).all():
             raise InputError(f"the encoder gave NaN in {self.precision}; try --precision fp32")
-        picture = BytesIO()
-        tissue_picture(section).save(picture, "JPEG", quality=85)
-        write_bytes(self.out / "tissue" / f"{slide_id}.jpg", picture.getvalue())
+        write_bytes(self.out / "tissue" / f"{slide_id}.jpg", image_bytes(tissue_picture(section), "JPEG"))
         write_features(self.out / f"{slide_id}.h5", features, encoded.layout, self.recipe, self.precision, stamp)
         return f"{len(features)} patches" + (f", {encoded.damaged} left out as damaged" if encoded.damaged else "")
 
@@ -101,3 +93,33 @@ class Extractor:
                 yield Extracted(source.slide_id, "ok", message)
             except InputError as error:
                 yield Extracted(source.slide_id, "error", f"{source.path}: {error}")
+
+
+def extract(
+    sources: Sequence[Source],
+    out: Path,
+    choice: EncoderChoice | None = None,
+    options: SlideOptions | None = None,
+    ray_address: str | None = None,
+    progress: Progress = no_progress,
+) -> Iterator[Extracted]:
+    """Extract here, or on a Ray cluster whose nodes all see the slides and `out` at the same paths."""
+    choice, options, out = choice or EncoderChoice(), options or SlideOptions(), out.absolute()
+    if not ray_address:
+        extractor = Extractor(out, choice, options)
+        with closing(extractor.encoder):
+            yield from extractor.extract(sources, progress)
+        return
+
+    name = str(Path(choice.name).absolute()) if Path(choice.name).exists() else choice.name
+    everywhere = replace(choice, name=name, weights=choice.weights and choice.weights.absolute())
+
+    def start() -> Callable[[Source], Extracted]:
+        extractor = Extractor(out, everywhere, options)
+        return lambda source: next(extractor.extract([source]))
+
+    def give_up(source: Source, reason: str) -> Extracted:
+        return Extracted(source.slide_id, "error", f"{source.path}: {reason}")
+
+    absolute = [replace(source, path=source.path.absolute()) for source in sources]
+    yield from (extracted for _, extracted in spread(ray_address, start, absolute, give_up=give_up))

@@ -40,6 +40,8 @@ class HeadOutputs:
     """[N, scored classes], from 0 to 1."""
     attention: Floats
     """[N], summing to 1."""
+    feature_mean: Floats
+    """[D]: taken where the features are, so that they need not leave a GPU."""
 
 
 class Heads(Protocol):

@@ -17,7 +17,7 @@ from mil_engine.storage import cache_dir, digest, write_text
 
 log = logging.getLogger(__name__)
 
-HEAD_LIMIT = 0.02  # in logits; TF32 on a GPU uses about a tenth of it
+HEAD_LIMIT = 0.01  # in logits
 
 # Fastest first. A module is imported only when tried, and raises `BackendError` if its runtime is missing.
 BACKENDS = {
@@ -64,9 +64,12 @@ def survey(runtime: Runtime) -> list[Availability]:
 
 
 def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:
-    """Compare the probes' features and logits with those stored at export, once per model and machine."""
+    """Compare the probes' features and logits with those stored at export, once per model and machine.
+
+    On a GPU it runs every time: it takes milliseconds, warms the model up, and sees a rebuilt engine.
+    """
     passed = cache_dir() / "checks" / digest(bundle.hash, machine, backend.precision)
-    if passed.exists():
+    if backend.name not in GPU_BACKENDS and passed.exists():
         return
     patches, features, logits = bundle.probes()
     if backend.encoder:

@@ -56,7 +56,9 @@ class OrtHeads:
         self._session = cpu_session(model, options)
 
     def run(self, features: Features) -> HeadOutputs:
-        return HeadOutputs(*self._session.run(HEAD_OUTPUTS, {HEAD_INPUT: np.asarray(features)}))
+        rows = np.asarray(features)
+        logits, scores, attention = self._session.run(HEAD_OUTPUTS, {HEAD_INPUT: rows})
+        return HeadOutputs(logits, scores, attention, rows.mean(axis=0))
 
 
 def describe(runtime: Runtime) -> str:

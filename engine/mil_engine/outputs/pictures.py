@@ -1,11 +1,12 @@
 """Heatmaps and tissue maps, drawn with Pillow."""
 
+import io
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from mil_engine.arrays import Floats, Pixels
+from mil_engine.arrays import Floats, Ints, Pixels
 from mil_engine.features.bag import Layout
 from mil_engine.pipeline import Section
 
@@ -18,6 +19,17 @@ COLOURS: Pixels = np.stack(
     [np.interp(np.arange(256), np.linspace(0, 255, len(_STOPS)), channel) for channel in _STOPS.T], axis=1
 ).astype(np.uint8)
 NOT_TISSUE, MARKS = (70, 70, 70, 130), (230, 120, 0, 170)
+
+
+def paint(size: tuple[int, int], coords: Ints, side: int, downsample: float, scores: Floats, elsewhere: float) -> Floats:
+    """Each patch's score over its square, in an image of `size`. Where patches share a pixel, the highest shows."""
+    image = np.full(size[::-1], elsewhere, np.float32)
+    first = np.rint(coords / downsample).astype(int).clip(0)
+    last = np.maximum(np.rint((coords + side) / downsample).astype(int), first + 1)
+    order = np.argsort(scores)
+    for (left, top, right, bottom), score in zip(np.c_[first, last][order].tolist(), scores[order].tolist(), strict=True):
+        image[top:bottom, left:right] = score
+    return image
 
 
 @dataclass(frozen=True)
@@ -47,13 +59,9 @@ class Canvas:
         return cls(Image.new("RGB", (width, height), "white"), downsample, tuple(corner.tolist()))
 
     def overlay(self, layout: Layout, scores: Floats, opacity: float = 1) -> Image.Image:
-        """RGBA: each patch in its score's colour. Where patches share a pixel, the highest shows."""
-        levels = np.full((self.image.height, self.image.width), -1, np.int16)
-        first = np.rint((layout.coords - self.corner) / self.downsample).astype(int)
-        last = np.maximum(np.rint((layout.coords - self.corner + layout.size) / self.downsample).astype(int), first + 1)
-        order = np.argsort(scores)
-        for left, top, right, bottom, level in np.c_[first, last, np.rint(scores * 255).astype(int)][order].tolist():
-            levels[top:bottom, left:right] = level
+        """RGBA: each patch in its score's colour."""
+        painted = paint(self.image.size, layout.coords - self.corner, layout.size, self.downsample, scores, -1 / 255)
+        levels = np.rint(painted * 255).astype(np.int16)
         palette = np.zeros((257, 4), np.uint8)
         palette[:256] = np.c_[COLOURS, np.full(256, round(255 * opacity))]
         return Image.fromarray(palette.view(np.uint32)[:, 0][levels][..., None].view(np.uint8))
@@ -73,6 +81,12 @@ class Canvas:
         picture = self.image.copy()
         picture.paste(overlay, mask=overlay)
         return picture
+
+
+def image_bytes(image: Image.Image, kind: str) -> bytes:
+    content = io.BytesIO()
+    image.save(content, kind, compress_level=1, quality=88)
+    return content.getvalue()
 
 
 def tissue_picture(section: Section) -> Image.Image:

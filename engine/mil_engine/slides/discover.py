@@ -119,6 +119,6 @@ def find_slides(paths: Iterable[Path]) -> list[Source]:
     return unique(sources)
 
 
-def shard(sources: list[Source], index: int, count: int) -> list[Source]:
+def take_shard(sources: list[Source], index: int, count: int) -> list[Source]:
     """Share `index` of `count`, from 0. A slide's share depends on its id alone, so new files move no other."""
     return [source for source in sources if int(digest(source.slide_id), 16) % count == index]

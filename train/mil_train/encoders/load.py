@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import nn
 
 from mil_engine.errors import MilError, ModelError, UsageError, first_line
 from mil_engine.recipe import Recipe
+from mil_train.encoders.choice import EncoderChoice
 from mil_train.encoders.network import PatchEncoder, fold_batch_norms, weights_sha256
 from mil_train.encoders.presets import PRESETS, Preset
 
@@ -22,18 +23,6 @@ for chatty in ("timm", "huggingface_hub", "httpx", "httpx2"):
     logging.getLogger(chatty).setLevel(logging.ERROR)
 
 UNKNOWN_LICENCE = "see its model card"
-
-
-@dataclass(frozen=True)
-class EncoderChoice:
-    name: str = "resnet50"
-    """A preset, `timm:NAME`, `hf-hub:ID`, or the path of a bundle."""
-    patch_um: float | None = None
-    """Default: 128, or the bundle's."""
-    patch_px: int | None = None
-    """Default: the encoder's own."""
-    weights: Path | None = None
-    """A local file or, for `hf-hub:` and transformers models, a folder."""
 
 
 def build_timm(preset: Preset, weights: Path | None = None, pretrained: bool = True) -> nn.Module:

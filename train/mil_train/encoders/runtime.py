@@ -57,9 +57,12 @@ def _start(network: PatchEncoder, recipe: Recipe, device: int) -> Encoder:
 
 
 def torch_encoder(
-    network: PatchEncoder, recipe: Recipe, precision: Precision | None, device: int = 0
+    network: PatchEncoder, recipe: Recipe, precision: Precision | None, device: int | None = None
 ) -> tuple[Encoder, Precision]:
     """The encoder in `precision` or, given None, in the fastest one that matches fp32 on probe patches."""
+    if device is not None and device >= torch.cuda.device_count():
+        raise BackendError(f"there is no GPU {device}; PyTorch sees {torch.cuda.device_count()}, numbered from 0")
+    device = device or 0
     if precision == "int8":
         raise BackendError("PyTorch extraction has no int8; give an int8 bundle as --encoder")
     candidates: list[Precision] = [precision] if precision else [*_fast_precisions(network, device), "fp32"]

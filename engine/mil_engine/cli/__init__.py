@@ -1,0 +1,1 @@
+"""The engine's commands. They parse, call the API, and print."""

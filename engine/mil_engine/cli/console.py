@@ -1,0 +1,83 @@
+"""What all commands share on the terminal: logs and progress on stderr, and errors in one line."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from mil_engine.errors import MilError, UsageError, first_line, install_hint
+
+EXTRAS = {
+    **dict.fromkeys(("torch", "timm", "transformers", "onnx", "onnxscript", "sklearn", "scipy", "matplotlib"), "train"),
+    **dict.fromkeys(("tomli_w", "charset_normalizer", "python_calamine", "huggingface_hub"), "train"),
+    **dict.fromkeys(("fastapi", "uvicorn", "prometheus_client"), "serve"),
+}
+PLAIN_PROGRESS_EVERY_S = 10
+
+
+def printable(text: str) -> str:
+    """A file or class name cannot then start a new line, or steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr, flush=True)  # looked up now: a progress bar swaps it
+
+
+class Command(click.Command):
+    def invoke(self, ctx: click.Context) -> Any:
+        # NumPy does only small sums here, and its idle BLAS threads would spin on the encoder's cores.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        for package in ("mil_engine", "mil_train", "mil_export"):
+            logger = logging.getLogger(package)
+            logger.setLevel(logging.INFO)
+            logger.handlers, logger.propagate = [_Log()], False
+        try:
+            return super().invoke(ctx)
+        except ModuleNotFoundError as missing:
+            if not (extra := EXTRAS.get((missing.name or "").partition(".")[0])):
+                raise
+            error: MilError = UsageError(f"{missing.name} is not installed; {install_hint(extra)}")
+        except MilError as raised:
+            error = raised
+        except BrokenPipeError:
+            raise
+        except OSError as raised:
+            error = MilError(f"{raised.filename or 'a file'}: {raised.strerror or first_line(raised)}; check the path, its rights and the free space")
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        ctx.exit(error.exit_status)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal; elsewhere a line now and then."""
+    if not sys.stderr.isatty():
+        last = time.monotonic()
+
+        def line(done: int, total: int) -> None:
+            nonlocal last
+            if time.monotonic() - last > PLAIN_PROGRESS_EVERY_S:
+                last = time.monotonic()
+                print(f"{title}: {done} of {total}", file=sys.stderr, flush=True)
+
+        yield line
+        return
+
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,95 @@
+"""Options that several commands take. Each group reaches the command as one object."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+PATH = click.Path(path_type=Path)
+FOLDER = click.Path(path_type=Path, file_okay=False)
+PATCH_PX = click.IntRange(16, 2048)
+PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8")
+
+
+class Positive(click.FloatRange):
+    def __init__(self) -> None:
+        super().__init__(0, min_open=True)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number", param, ctx)
+        return number
+
+
+def group(name: str, kind: Callable[[], Callable[..., object]], *options: tuple[list[str], dict[str, Any]]) -> Decorator:
+    """Add `options`, and pass them on as the argument `name`, an instance of the class that `kind` imports."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        fields = [click.Option(declaration).name or "" for declaration, _ in options]
+
+        @functools.wraps(command)
+        def grouped(**given: Any) -> Any:
+            values = {field: given.pop(field) for field in fields}
+            return command(**given, **{name: kind()(**values)})
+
+        decorated: Callable[..., Any] = grouped
+        for declaration, settings in reversed(options):
+            decorated = click.option(*declaration, **settings)(decorated)
+        return decorated
+
+    return decorate
+
+
+def late(path: str) -> Callable[[], Any]:
+    """A class by its dotted name, imported only when a command runs, so that `--help` is instant."""
+    from pkgutil import resolve_name
+
+    return lambda: resolve_name(path)
+
+
+def precision_option(choices: tuple[str, ...], text: str) -> dict[str, Any]:
+    """`auto` reaches the command as None."""
+    return {
+        "type": click.Choice(choices),
+        "default": "auto",
+        "callback": lambda _context, _option, value: None if value == "auto" else value,
+        "help": text,
+    }
+
+
+def _shard(context: click.Context, option: click.Parameter, value: str | None) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", value or "0/1")
+    if not found or int(found[1]) >= int(found[2]):
+        raise click.BadParameter("write I/N, with I from 0 to N - 1")
+    return int(found[1]), int(found[2])
+
+
+WEIGHTS: dict[str, Any] = {"type": click.Path(exists=True, path_type=Path), "help": "The encoder's weights, instead of a download."}
+DEVICE: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N", "help": "The GPU to use. Default: the first, if there is one."}
+
+model_option = click.option("--model", type=PATH, help="The bundle. Default: $MIL_MODEL, then ./model.mil.")
+shard_option = click.option("--shard", metavar="I/N", callback=_shard, help="Take share I of N, from 0, for a job array.")
+ray_option = click.option("--ray", "ray_address", metavar="ADDRESS", help="Spread the work over a Ray cluster, or `local`.")
+slide_options = group(
+    "options",
+    late("mil_engine.slides.slide:SlideOptions"),
+    (["--mpp"], {"type": float, "help": "µm/px for slides that state none, or an implausible one."}),
+    (["--force-mpp"], {"type": float, "help": "µm/px for every slide, whatever it states."}),
+    (["--max-damaged"], {"type": float, "default": 0.0, "help": "Share of patches that may be left out as damaged."}),
+)
+runtime_options = group(
+    "runtime",
+    late("mil_engine.backends.base:Runtime"),
+    (["--backend"], {"type": click.Choice(["auto", "tensorrt", "cuda", "openvino", "onnxruntime"]), "default": "auto"}),
+    (["--precision"], precision_option(PRECISIONS, "auto: the fastest that passes the self-check, never int8.")),
+    (["--device"], DEVICE),
+    (["--decoder"], {"type": click.Choice(["auto", "cpu", "gpu", "both"]), "default": "auto", "help": "Who decodes JPEG tiles for a GPU."}),
+    (["--cuda-api"], {"type": click.Choice(["cuda-bindings", "pycuda"]), "default": "cuda-bindings"}),
+)

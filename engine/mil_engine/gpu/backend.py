@@ -1,0 +1,39 @@
+"""Assembling a GPU backend from a runtime's networks."""
+
+from collections.abc import Callable
+
+from mil_engine.backends.base import Backend, Precision, Runtime
+from mil_engine.bundle import HEAD, Bundle, encoder_file
+from mil_engine.gpu.decoder_check import start_decoder
+from mil_engine.gpu.device import Device, open_device
+from mil_engine.gpu.encoder import GpuEncoder
+from mil_engine.gpu.heads import GpuHeads
+from mil_engine.gpu.network import Network
+
+
+def device_of(runtime: Runtime) -> Device:
+    return open_device(runtime.device, runtime.cuda_api)
+
+
+def gpu_precisions(device: Device) -> list[Precision]:
+    return ["fp16", "bf16", "fp32", "int8"] if device.capability >= (8, 0) else ["fp16", "fp32", "int8"]
+
+
+def gpu_backend(
+    name: str, load: Callable[[Device, Bundle, str], Network], bundle: Bundle, runtime: Runtime, precision: Precision
+) -> Backend:
+    """`load` makes a network of one of the bundle's ONNX files."""
+    device, recipe = device_of(runtime), bundle.manifest.recipe
+    with device.current():
+        heads = GpuHeads(device, load(device, bundle, HEAD), bundle.manifest.task)
+        encoder = None
+        if recipe:
+            network = load(device, bundle, encoder_file(precision))
+            encoder = GpuEncoder(device, network, recipe, *start_decoder(device, runtime.decoder))
+
+    def close() -> None:
+        heads.close()
+        if encoder:
+            encoder.close()
+
+    return Backend(name, device.name, precision, encoder, heads, close)

@@ -1,0 +1,61 @@
+"""`patches.geojson`: every patch as a QuPath tile, and the hot ones merged into measured regions."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import shapely
+
+from mil_engine.arrays import Ints
+from mil_engine.backends.base import HeadOutputs
+from mil_engine.features.bag import Layout
+from mil_engine.result import Result
+
+HOT = 0.5
+REGION_COLOUR = [255, 200, 0]
+
+
+def _merged(coords: Ints, size: int) -> Sequence[shapely.Polygon]:
+    """The outlines of touching patches. Rounding can leave a pixel between neighbours, which is bridged."""
+    x, y = coords[np.lexsort(coords.T)].T
+    starts = np.flatnonzero(np.r_[True, (np.diff(y) != 0) | (np.diff(x) > size + 1)])
+    ends = np.r_[starts[1:], len(x)] - 1
+    rows = np.unique(y)
+    bottoms = y[starts] + size + np.isin(y[starts] + size + 1, rows)
+    runs = shapely.box(x[starts], y[starts], x[ends] + size, bottoms)
+    return list(shapely.get_parts(shapely.disjoint_subset_union_all(runs)))
+
+
+def _regions(result: Result, layout: Layout, name: str, hot: Ints) -> Iterator[str]:
+    outlines = _merged(hot, layout.size)
+    sizes: list[dict[str, float]] = [{} for _ in outlines]
+    if layout.mpp:
+        mm = layout.mpp / 1000
+        for measured, hull, area in zip(sizes, shapely.convex_hull(outlines), shapely.area(outlines), strict=True):
+            corners = shapely.get_coordinates(hull)
+            span = np.linalg.norm(corners[:, None] - corners, axis=2).max()
+            measured.update(area_mm2=round(area * mm**2, 5), diameter_mm=round(span * mm, 4))
+    title = f"{name} hot region{' (needs review)' if result.quality.needs_review else ''}"
+    common = {"objectType": "annotation", "name": title, "classification": {"name": name, "color": REGION_COLOUR}}
+    for geometry, measured in zip(shapely.to_geojson(outlines), sizes, strict=True):
+        yield f'{{"type":"Feature","geometry":{geometry},"properties":{json.dumps(common | {"measurements": measured})}}}'
+
+
+def geojson(result: Result, layout: Layout, names: Sequence[str], heads: HeadOutputs) -> str:
+    """In QuPath's pixels, which start at the slide's `origin`."""
+    coords = layout.coords - layout.origin
+    (left, top), (right, bottom) = coords.T, coords.T + layout.size
+    rings = np.stack([left, top, right, top, right, bottom, left, bottom, left, top], axis=1).tolist()
+    scores = "".join("," + json.dumps(f"score_{name}").replace("%", "%%") + ":%.5g" for name in names)
+    # One format call a tile: building dictionaries for `json` takes several times as long.
+    tile = (
+        '{"type":"Feature","geometry":{"type":"Polygon","coordinates":[[[%d,%d],[%d,%d],[%d,%d],[%d,%d],[%d,%d]]]},'
+        '"properties":{"objectType":"tile","measurements":{"attention":%.5g' + scores + "}}}"
+    )
+    values = np.c_[heads.attention, heads.patch_scores].tolist()
+    features = [tile % (*ring, *row) for ring, row in zip(rings, values, strict=True)]
+    for name, hot in zip(names, heads.patch_scores.T >= HOT, strict=True):
+        if hot.any():
+            features += _regions(result, layout, name, coords[hot])
+    about = json.dumps(result.model_dump(include={"format_version", "slide_id", "label", "quality", "model_hash"}))
+    return f'{{"type":"FeatureCollection","slidemil":{about},"features":[\n' + ",\n".join(features) + "\n]}"

@@ -1,0 +1,69 @@
+"""`report.html` of a slide: one offline page with the answer and the evidence."""
+
+import base64
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mil_engine.arrays import Floats
+from mil_engine.features.bag import Layout
+from mil_engine.outputs.pictures import COLOURS, OPACITY, Canvas, image_bytes
+from mil_engine.outputs.text import render
+from mil_engine.patches import Patches
+from mil_engine.pipeline import Section
+from mil_engine.reader import read_batches
+from mil_engine.result import Result
+
+TOP_PATCHES = 8
+MAX_PATCH_PX = 1024
+
+
+@dataclass(frozen=True)
+class MapView:
+    canvas: Canvas
+    layout: Layout
+    name: str
+    scores: Floats
+    section: Section | None
+
+
+def _uri(image: Image.Image, kind: str) -> str:
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(image_bytes(image, kind)).decode()}"
+
+
+def _top_patches(view: MapView, section: Section) -> list[dict[str, Any]]:
+    """From level 0, unless a patch is too large there. One that is damaged at that level is left out."""
+    order = np.argsort(-view.scores, kind="stable")[:TOP_PATCHES]
+    coords, side = view.layout.coords[order], view.layout.size
+    if section.grid.level.index and side <= MAX_PATCH_PX:
+        patches = Patches(section.slide.tiles(section.slide.levels[0], side), coords, side, side, "bilinear")
+    else:
+        side = section.grid.side
+        corners = np.rint(coords / section.grid.side_level0).astype(np.int64) * side
+        patches = Patches(section.patches.tiles, corners, side, min(side, MAX_PATCH_PX), "bilinear")
+    pixels = np.concatenate(list(read_batches(patches, TOP_PATCHES)))
+    return [
+        {"image": _uri(Image.fromarray(patch), "JPEG"), "x": x, "y": y, "score": score}
+        for patch, (x, y), score, damaged in zip(pixels, coords.tolist(), view.scores[order], patches.damaged(), strict=True)
+        if not damaged
+    ]
+
+
+def slide_report(result: Result, view: MapView | None) -> str:
+    shown = None
+    if view:
+        canvas, section = view.canvas, view.section
+        shown = {
+            "name": view.name,
+            "slide": _uri(canvas.image, "JPEG"),
+            "scores": _uri(canvas.overlay(view.layout, view.scores), "PNG"),
+            "left_out": section and _uri(canvas.left_out(section), "PNG"),
+            "top": _top_patches(view, section) if section else [],
+            "size": canvas.image.size,
+            "downsample": canvas.downsample,
+            "opacity": OPACITY,
+            "scale": _uri(Image.fromarray(COLOURS[None]), "PNG"),
+        }
+    return render("mil_engine", "slide.html", result=result, map=shown)

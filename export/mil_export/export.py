@@ -1,0 +1,220 @@
+"""Checkpoint to bundle. All is built and checked in a hidden folder, which takes the bundle's name only at the end."""
+
+import logging
+import shutil
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mil_engine.backends.base import Precision
+from mil_engine.bundle import HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file, write_manifest
+from mil_engine.errors import BackendError, ModelError, UsageError
+from mil_engine.gpu import plans, tensorrt
+from mil_engine.gpu.backend import gpu_precisions
+from mil_engine.gpu.device import Device, open_device
+from mil_engine.recipe import Recipe
+from mil_engine.slides.discover import Source, find_slides
+from mil_engine.slides.slide import SlideOptions
+from mil_engine.storage import file_sha256, temporary_name
+from mil_export.checks import check_encoder, check_features, check_head, check_slides, failure, require, typical_bag
+from mil_export.graphs import export_encoder, export_head
+from mil_export.int8 import quantise
+from mil_train.checkpoint import Checkpoint
+from mil_train.encoders.choice import EncoderChoice
+from mil_train.encoders.load import load_encoder
+from mil_train.encoders.network import PatchEncoder
+from mil_train.encoders.probes import COUNT, probe_patches
+
+log = logging.getLogger(__name__)
+
+OUR_FILES = (MANIFEST, HEAD, PROBES, "encoder*.onnx", "encoder*.onnx.data", "*.plan")
+REPORT = "Please report this, with your versions of torch and onnxruntime."
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    precision: Precision | None = None
+    """Beside fp32. None holds each 16-bit type that passes its checks; int8 comes in addition to those."""
+    trt: bool = False
+    calibrate: Path | None = None
+    check_slides: Path | None = None
+    encoder: str | None = None
+    """With `patch_um` and `patch_px`, the recipe of another tool's features."""
+    patch_um: float | None = None
+    patch_px: int | None = None
+    weights: Path | None = None
+    note: str = ""
+    """Shown with every result."""
+    slides: SlideOptions = field(default_factory=SlideOptions)
+
+
+def _encoder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[PatchEncoder, Recipe] | None:
+    """The encoder that made the training features, as the checkpoint or else the user says."""
+    trained, stated = checkpoint.about.recipe, (options.encoder, options.patch_um, options.patch_px)
+    if not trained and not any(stated):
+        if options.precision not in (None, "fp32") or options.check_slides:
+            raise UsageError("this model's recipe is unknown; state it with --encoder NAME --patch-um X --patch-px N")
+        log.warning("The features' recipe is unknown, so this bundle scores feature files only; see --encoder")
+        return None
+    if not trained and not all(stated):
+        raise UsageError("state the whole recipe: --encoder NAME --patch-um X --patch-px N")
+    known = trained and (trained.encoder, trained.patch_um, trained.patch_px)
+    if known and any(said not in (None, fact) for said, fact in zip(stated, known, strict=True)):
+        raise UsageError(f"the checkpoint knows its recipe {known}; leave out --encoder, --patch-um and --patch-px")
+    name, patch_um, patch_px = known or stated
+    network, recipe = load_encoder(EncoderChoice(str(name), patch_um, patch_px, options.weights))
+    if trained and recipe != trained:
+        raise ModelError(f"this {name} is not the one trained with ({recipe.differences(trained)}); give its --weights")
+    if recipe.width != checkpoint.about.width:
+        raise ModelError(f"{name} gives {recipe.width} features and the model takes {checkpoint.about.width}; check --encoder")
+    return network, recipe
+
+
+def _slides(options: ExportOptions) -> tuple[list[Source], list[Source]]:
+    """Slides to calibrate on, and others to check on."""
+    if (options.precision == "int8") != bool(options.calibrate):
+        raise UsageError("--precision int8 and --calibrate SLIDE_DIR go together")
+    checked = find_slides([options.check_slides]) if options.check_slides else []
+    if not options.calibrate:
+        return [], checked
+    calibration = [source for source in find_slides([options.calibrate]) if source.slide_id not in {s.slide_id for s in checked}]
+    if not checked:
+        order = np.random.default_rng(0).permutation(len(calibration))
+        calibration, checked = [calibration[i] for i in order[::2]], [calibration[i] for i in order[1::2]]
+    if not calibration or not checked:
+        raise UsageError("int8 needs slides to calibrate on and others to check on; give at least two different ones")
+    return calibration, checked
+
+
+def _tensorrt_target() -> Device | None:
+    try:
+        return open_device(None, "cuda-bindings")
+    except BackendError as error:
+        if tensorrt.builds_without_gpu():
+            return None
+        raise BackendError(f"--trt needs the GPU here ({error}); leave it out, and mil-infer builds engines itself") from error
+
+
+class _Draft:
+    """The bundle while it is built."""
+
+    def __init__(self, folder: Path, checkpoint: Checkpoint, recipe: Recipe | None, note: str) -> None:
+        self.folder, self.about, self.recipe, self.note = folder, checkpoint.about, recipe, note
+        self.precisions: list[Precision] = []
+        self.checks: list[Check] = []
+        self.plans: list[Plan] = []
+
+    def bundle(self) -> Bundle:
+        manifest = Manifest(
+            task=self.about.task,
+            calibration=self.about.calibration,
+            summary=self.about.summary,
+            recipe=self.recipe,
+            recipe_stated=bool(self.recipe and not self.about.recipe),
+            note=self.note,
+            precisions=[*self.precisions, "fp32"],
+            files={path.name: file_sha256(path) for path in sorted(self.folder.iterdir())},
+            plans=self.plans,
+            parity=self.checks,
+        )
+        return Bundle(self.folder, manifest)
+
+    def admit(self, precision: Precision, checks: list[Check], slides: list[Source], options: ExportOptions) -> None:
+        """Keep a reduced encoder that passes. One that fails is dropped or, if it was asked for, stops the export."""
+        self.precisions.append(precision)
+        if slides and not failure(checks):
+            try:
+                checks = checks + check_slides(self.bundle(), precision, slides, options.slides)
+            except BackendError as error:
+                if precision == options.precision:
+                    raise
+                log.warning("%s was not checked on your slides: %s", precision, error)
+        if precision == options.precision:
+            require(checks, "Choose another --precision.")
+        if failed := failure(checks):
+            log.warning("Leaving out %s: %s", precision, failed)
+            self.precisions.pop()
+            for path in self.folder.glob(f"{encoder_file(precision)}*"):
+                path.unlink()
+        else:
+            self.checks += checks
+
+    def build_engines(self, device: Device | None, asked: Precision | None) -> None:
+        bundle, sources = self.bundle(), [HEAD]
+        if self.recipe:
+            runnable = [each for each in bundle.manifest.precisions if not device or each in gpu_precisions(device)]
+            sources += map(encoder_file, {next(each for each in runnable if each != "int8"), asked or runnable[0]})
+        for source in sources:
+            with device.current() if device else nullcontext():
+                engine = plans.build_plan(bundle, source, device)
+            name = source.replace(".onnx", ".plan")
+            (self.folder / name).write_bytes(engine)
+            fits = {"runtime": tensorrt.runtime_name(), "gpu": plans.gpu_name(device)}
+            self.plans.append(Plan(file=name, source=source, max_rows=plans.max_rows(source), **fits))
+
+
+def _publish(folder: Path, out: Path) -> None:
+    """Put `folder` in place of an older bundle, keeping any file of the user's that lies in it."""
+    if not out.exists():
+        folder.rename(out)
+        return
+    old = out.rename(temporary_name(out))
+    folder.rename(out)
+    for path in old.iterdir():
+        if not any(map(path.match, OUR_FILES)):
+            path.rename(out / path.name)
+    shutil.rmtree(old)
+
+
+@torch.no_grad()
+def export(model: Path, out: Path, options: ExportOptions | None = None) -> Manifest:
+    options, out = options or ExportOptions(), out.resolve()
+    if out.exists() and not (out.is_dir() and ((out / HEAD).exists() or not any(out.iterdir()))):
+        raise UsageError(f"{out} exists and is not a bundle; choose another --out")
+    checkpoint = Checkpoint.load(model)
+    calibration_slides, checked_slides = _slides(options)
+    device = _tensorrt_target() if options.trt else None
+    network, recipe = _encoder(checkpoint, options) or (None, None)
+    folder = temporary_name(out)
+    folder.mkdir(parents=True)
+    try:
+        draft = _Draft(folder, checkpoint, recipe, options.note)
+        log.info("Exporting the heads")
+        export_head(checkpoint.ensemble, checkpoint.about.width, folder / HEAD)
+        draft.checks += require(check_head(checkpoint, folder / HEAD), REPORT)
+
+        probes = probe_patches(recipe.patch_px) if recipe else np.empty(0, np.uint8)
+        features = network(torch.from_numpy(probes)) if network else torch.from_numpy(typical_bag(checkpoint, COUNT))
+        reference = features.numpy()
+        np.savez(folder / PROBES, patches=probes, features=reference, bag_logits=checkpoint.ensemble(features)[0].numpy())
+        if network and recipe:
+            log.info("Exporting the encoder")
+            exact = folder / encoder_file("fp32")
+            export_encoder(network, recipe.patch_px, exact)
+            draft.checks += require([check_encoder(exact, probes, reference, "fp32")], REPORT)
+            for precision in network.preset.precisions:
+                if options.precision in (None, "int8", precision):
+                    log.info("Exporting the encoder in %s", precision)
+                    reduced = network.in_precision(precision)
+                    export_encoder(reduced, recipe.patch_px, folder / encoder_file(precision))
+                    found = reduced(torch.from_numpy(probes)).numpy()
+                    checks = [check_features(f"PyTorch in {precision}", found, reference, precision)]
+                    if precision == "fp16":  # ONNX Runtime has no bf16 on the CPU; the engine's self-check covers that
+                        checks.append(check_encoder(folder / encoder_file(precision), probes, reference, precision))
+                    draft.admit(precision, checks, checked_slides, options)
+            if calibration_slides:
+                log.info("Calibrating int8 on %d slides, to be checked on %d others", len(calibration_slides), len(checked_slides))
+                quantised = folder / encoder_file("int8")
+                quantise(exact, quantised, recipe, calibration_slides, options.slides)
+                draft.admit("int8", [check_encoder(quantised, probes, reference, "int8")], checked_slides, options)
+        if options.trt:
+            draft.build_engines(device, options.precision)
+        manifest = draft.bundle().manifest
+        write_manifest(folder, manifest)
+        _publish(folder, out)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    return manifest

@@ -1,0 +1,171 @@
+"""`mil-train`"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mil_engine.cli import options as shared
+from mil_engine.cli.console import Command, printable, progress_bar, say
+
+if TYPE_CHECKING:
+    from mil_engine import SlideOptions
+    from mil_engine.slides.discover import Source
+    from mil_train.cohort.sheet import Sheets
+    from mil_train.encoders.choice import EncoderChoice
+    from mil_train.evaluation.annotations import Annotations
+
+METHODS = {
+    "baseline": "Train a plain MIL model on the labelled slides.",
+    "c2aug": "Train with C²Aug: cross-bag augmentation and contrastive losses.",
+    "croco": "Train with CroCo: two branches that teach each other, on unlabelled slides too.",
+}
+
+encoder_options = shared.group(
+    "encoder",
+    shared.late("mil_train.encoders.choice:EncoderChoice"),
+    (["--encoder", "name"], {"default": "resnet50", "show_default": True, "help": "A preset, timm:NAME, hf-hub:ID or a bundle."}),
+    (["--patch-um"], {"type": shared.Positive(), "help": "A patch's side in µm. Default: 128."}),
+    (["--patch-px"], {"type": shared.PATCH_PX, "help": "A patch's side as the encoder sees it. Default: the encoder's own."}),
+    (["--weights"], shared.WEIGHTS),
+    (["--precision"], shared.precision_option(shared.PRECISIONS, "auto: the fastest that matches fp32.")),
+    (["--device"], shared.DEVICE),
+)
+sheet_options = shared.group(
+    "sheets",
+    shared.late("mil_train.cohort.sheet:Sheets"),
+    (["--labels"], {"type": shared.PATH, "required": True, "help": "CSV or xlsx: slide_id, label, and perhaps case_id and split."}),
+    (["--slide-table"], {"type": shared.PATH, "help": "Slides and their patients, when --labels has a row per patient."}),
+    (["--splits"], {"type": shared.PATH, "help": "A file with train, val and test columns of slide ids."}),
+    *(([f"--{name}-column"], {"metavar": "NAME", "help": f"The {name} column, if it cannot be told."}) for name in ("slide", "label", "case")),
+)
+annotation_options = shared.group(
+    "annotations",
+    shared.late("mil_train.evaluation.annotations:Annotations"),
+    (["--annotations", "folder"], {"type": shared.FOLDER, "help": "ASAP XML or GeoJSON outlines, for patch AUC only."}),
+    (["--lesion-group", "lesion_groups"], {"multiple": True, "metavar": "NAME", "help": "A further group that is lesion."}),
+    (["--normal-group", "normal_groups"], {"multiple": True, "metavar": "NAME", "help": "A further group that is not."}),
+)
+
+
+@click.group()
+@click.version_option(package_name="slidemil")
+def main() -> None:
+    """Extract features from slides, train on them, and evaluate."""
+
+
+def _extract(sources: Sequence[Source], out: Path, encoder: EncoderChoice, options: SlideOptions, ray_address: str | None) -> int:
+    """Returns the number of slides that failed."""
+    from mil_train.extract import extract
+
+    failures = 0
+    with progress_bar("Patches") as progress:
+        for number, done in enumerate(extract(sources, out, encoder, options, ray_address, progress), 1):
+            failures += done.status == "error"
+            click.echo(printable(f"[{number}/{len(sources)}] {done.slide_id}: {done.message}"), err=True)
+    say(f"Features of {len(sources) - failures} of {len(sources)} slides are in {out}")
+    return failures
+
+
+def _say_metrics(metrics: dict[str, Any], out: Path) -> None:
+    names = ("auc", "accuracy", "f1", "patch_auc")
+    figures = ", ".join(f"{name} {metrics[name]:.3f}" for name in names if metrics.get(name) is not None)
+    if metrics["slides"]:
+        say(f"On {metrics['evaluated_on']} ({metrics['slides']} slides): {figures}")
+    else:
+        say("Not evaluated, since no slide was held out; give --folds, or test rows")
+    say(f"Report: {out / 'report.html'}")
+
+
+@main.command("extract", cls=Command)
+@click.argument("slides", metavar="SLIDE_OR_DIR...", nargs=-1, required=True, type=shared.PATH)
+@click.option("--out", type=shared.FOLDER, default="features", show_default=True)
+@encoder_options
+@shared.slide_options
+@shared.shard_option
+@shared.ray_option
+def extract_command(
+    slides: tuple[Path, ...], out: Path, encoder: EncoderChoice, options: SlideOptions, shard: tuple[int, int], ray_address: str | None
+) -> None:
+    """Write a feature file for each slide, skipping those already done. Exits with 1 if any failed."""
+    from mil_engine.slides.discover import find_slides, take_shard
+
+    sys.exit(1 if _extract(take_shard(find_slides(slides), *shard), out, encoder, options, ray_address) else 0)
+
+
+@click.option("--features", type=shared.PATH, help="Feature files. With --slides, where to put them. Default: OUT/features.")
+@click.option("--slides", type=shared.FOLDER, help="Slides, to extract first.")
+@sheet_options
+@click.option("--out", type=shared.FOLDER, default="run", show_default=True)
+@click.option("--backbone", type=click.Choice(["abmil", "clam", "dsmil", "transmil", "dtfd", "maxpool"]), help="Default: abmil.")
+@click.option("--seed", type=int, help="Default: 0.")
+@click.option("--folds", type=int, metavar="K", help="Also cross-validate over K folds of patients.")
+@click.option("--labelled-fraction", type=float, metavar="F", help="Hide the labels of all but this share of patients.")
+@click.option("--negative-class", metavar="NAME", help="The class that means no finding; '' for none.")
+@click.option("--target-sensitivity", type=float, help="Set the threshold for this sensitivity on validation slides.")
+@click.option("--preset", type=click.Choice(["default", "paper"]))
+@click.option("--config", "config_file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="TOML settings.")
+@annotation_options
+@encoder_options
+@shared.slide_options
+@shared.ray_option
+def _train(
+    features: Path | None,
+    slides: Path | None,
+    sheets: Sheets,
+    out: Path,
+    config_file: Path | None,
+    annotations: Annotations,
+    encoder: EncoderChoice,
+    options: SlideOptions,
+    ray_address: str | None,
+    **settings: Any,
+) -> None:
+    if not features and not slides:
+        raise click.UsageError("give --features or --slides")
+    if not slides and (encoder != type(encoder)() or options != type(options)()):
+        raise click.UsageError("the encoder and slide options need --slides; features carry their own recipe")
+
+    from mil_engine.errors import CohortError
+    from mil_engine.slides.discover import find_slides
+    from mil_train.cohort.sheet import read_sheets
+    from mil_train.cohort.slides import find_task, match_files
+    from mil_train.config import resolve
+
+    config = resolve(config_file, method=click.get_current_context().info_name, **settings)
+    rows = read_sheets(sheets)
+    find_task(rows, config.negative_class)  # a fault in the sheet should show before hours of extraction
+    features = features or out / "features"
+    if slides:
+        listed = [source for _, source in match_files(rows, find_slides([slides]))]
+        if failures := _extract(listed, features, encoder, options, ray_address):
+            raise CohortError(f"{failures} of the sheet's slides failed, as listed above; mend them or delete their rows")
+
+    from mil_train.run import train
+
+    with progress_bar("Training rounds") as progress:
+        metrics = train(features, sheets, out, config, annotations if annotations.folder else None, ray_address, progress)
+    _say_metrics(metrics, out)
+    say(f"Model: {out / 'model.pt'}")
+
+
+_training = click.command(cls=Command)(_train)
+for method, summary in METHODS.items():
+    main.add_command(Command(method, callback=_training.callback, params=_training.params, help=summary))
+
+
+@main.command("evaluate", cls=Command)
+@click.argument("model", type=shared.PATH)
+@click.option("--features", type=shared.PATH, required=True)
+@sheet_options
+@annotation_options
+@click.option("--out", type=shared.FOLDER, default="eval", show_default=True)
+def evaluate_command(model: Path, features: Path, sheets: Sheets, annotations: Annotations, out: Path) -> None:
+    """Evaluate MODEL (model.pt) on the sheet's test rows, or on every labelled row if it has no splits."""
+    from mil_train.run import evaluate
+
+    _say_metrics(evaluate(model, features, sheets, out, annotations if annotations.folder else None), out)

@@ -1,0 +1,1 @@
+"""Scoring held-out slides, and reporting on it."""

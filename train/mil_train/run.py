@@ -1,0 +1,137 @@
+"""Training and evaluation from files to files: the API behind `mil-train`."""
+
+import json
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mil_engine.backends.base import Progress, no_progress
+from mil_engine.cluster import spread
+from mil_engine.errors import CohortError
+from mil_engine.features.discover import find_features
+from mil_engine.outputs.text import csv_text
+from mil_engine.storage import write_text
+from mil_train.checkpoint import Checkpoint
+from mil_train.cohort.sheet import Sheets, read_sheets
+from mil_train.cohort.slides import Slide, describe, find_task, join
+from mil_train.cohort.splits import hide_labels
+from mil_train.cohort.store import BagStore, require_same
+from mil_train.config import Config, TrainingConfig
+from mil_train.evaluation.annotations import Annotations
+from mil_train.evaluation.metrics import all_metrics, as_arrays, slide_figures
+from mil_train.evaluation.predict import Prediction, predict
+from mil_train.evaluation.report import report
+from mil_train.fit import Fitted, fit
+from mil_train.folds import Folds
+from mil_train.loop import History
+
+log = logging.getLogger(__name__)
+
+Metrics = dict[str, Any]
+
+
+def _write_evaluation(
+    out: Path,
+    checkpoint: Checkpoint,
+    store: BagStore,
+    predictions: Sequence[Prediction],
+    metrics: Metrics,
+    histories: Sequence[History] = (),
+    notes: Sequence[str] = (),
+) -> None:
+    classes = checkpoint.about.task.classes
+    rows = [
+        [each.slide.slide_id, each.slide.patient, classes[each.slide.label or 0], classes[each.label], *each.probabilities]
+        for each in predictions
+    ]
+    header = ["slide_id", "case_id", "label", "predicted", *(f"probability_{name}" for name in classes)]
+    write_text(out / "predictions.csv", csv_text([header, *rows]))
+    write_text(out / "metrics.json", json.dumps(metrics, indent=1, allow_nan=False))
+    write_text(out / "report.html", report(checkpoint, store, predictions, metrics, histories, notes))
+
+
+def _on_validation(fitted: Fitted) -> list[Prediction]:
+    """From the members that did not train on each slide. They chose their round on it, so it flatters a little."""
+    calibration = fitted.checkpoint.about.calibration
+    probabilities = {slide: calibration.probabilities(logits) for slide, logits in fitted.validation.items()}
+    return [Prediction(slide, p, calibration.decide(p), np.empty(0, np.float32), None) for slide, p in probabilities.items()]
+
+
+def _labelled(slides: Sequence[Slide]) -> list[Slide]:
+    return [slide for slide in slides if slide.label is not None]
+
+
+def train(
+    features: Path,
+    sheets: Sheets,
+    out: Path,
+    config: Config,
+    annotations: Annotations | None = None,
+    ray_address: str | None = None,
+    progress: Progress = no_progress,
+) -> Metrics:
+    """Write `out/model.pt` and its evaluation. Run again after a kill, it goes on where it stopped."""
+    rows = read_sheets(sheets)
+    task = find_task(rows, config.negative_class)
+    slides = join(rows, find_features(features.absolute()), task)
+    training = [slide for slide in slides if slide.split != "test"]
+    testing = [slide for slide in slides if slide.split == "test"]
+    notes = describe(hide_labels(training, task, config.labelled_fraction, config.seed) + testing, task)
+    for line in notes:
+        log.info("%s", line)
+    if annotations:
+        annotations.files()
+    states = out.absolute() / ".unfinished"
+    folds = Folds(training, task, config, annotations, states) if config.folds else None
+    store = BagStore(training + _labelled(testing), config.training.cache_gb)
+
+    by_fold: dict[int, list[Prediction]] = {}
+    if folds and ray_address:
+        by_fold = dict(spread(ray_address, folds.worker, range(folds.count), gpus=torch.cuda.is_available()))
+    elif folds:
+        for fold in range(folds.count):
+            log.info("Fold %d of %d", fold + 1, folds.count)
+            by_fold[fold] = folds.run(fold, store, progress)
+    fitted = fit(store, training, task, config, states, progress)
+    if not fitted.validation:
+        notes.append("Too few labelled patients to spare any for validation: the schedule was fixed, and the probabilities are not calibrated")
+        log.warning("%s", notes[-1])
+
+    out_of_fold = [prediction for fold in sorted(by_fold) for prediction in by_fold[fold]]
+    if _labelled(testing):
+        evaluated_on, predictions = "test", predict(fitted.checkpoint, store, _labelled(testing), annotations)
+    elif out_of_fold:
+        evaluated_on, predictions = "out-of-fold", out_of_fold
+    else:
+        evaluated_on, predictions = "validation" if fitted.validation else "nothing", _on_validation(fitted)
+    metrics = all_metrics(predictions, task, evaluated_on)
+    if by_fold:
+        metrics["folds"] = [slide_figures(*as_arrays(by_fold[fold]), task) for fold in sorted(by_fold)]
+    _write_evaluation(out, fitted.checkpoint, store, predictions, metrics, fitted.histories, notes)
+    write_text(out / "config.toml", config.toml())
+    fitted.checkpoint.save(out / "model.pt")
+    shutil.rmtree(states, ignore_errors=True)
+    return metrics
+
+
+def evaluate(model: Path, features: Path, sheets: Sheets, out: Path, annotations: Annotations | None = None) -> Metrics:
+    """Score the sheet's test rows, or every labelled row of a sheet without splits."""
+    checkpoint = Checkpoint.load(model)
+    about, rows = checkpoint.about, read_sheets(sheets)
+    has_splits = any(row.split for row in rows)
+    rows = [row for row in rows if row.label and (row.split == "test" or not has_splits)]
+    if not rows:
+        raise CohortError(f"{sheets.labels}: no labelled {'test ' if has_splits else ''}rows to evaluate; add some")
+    slides = join(rows, find_features(features), about.task)
+    store = BagStore(slides, TrainingConfig().cache_gb)
+    first, bag = next(store.bags(slides[:1]))
+    require_same(first.source, bag, about.recipe, about.width, str(model))
+    predictions = predict(checkpoint, store, slides, annotations)
+    metrics = all_metrics(predictions, about.task, "test" if has_splits else "all labelled rows")
+    _write_evaluation(out, checkpoint, store, predictions, metrics)
+    return metrics
