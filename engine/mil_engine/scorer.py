@@ -76,19 +76,20 @@ class Scorer:
             if output:
                 ResultsTable(output.folder).refresh()
 
-    def submit(self, source: Source, output: Output | None, progress: Progress = no_progress) -> Future[Result]:
-        """Queue a slide. Its folder is complete when the future is; `results.csv` is the caller's to refresh."""
+    def submit(
+        self, source: Source, output: Output | None, progress: Progress = no_progress, refusal: str = ""
+    ) -> Future[Result]:
+        """Queue a slide, or record a `refusal` as its result. `results.csv` is the caller's to refresh."""
 
         def unless_closing(done: int, total: int) -> None:
             if self._closing.is_set():
                 raise CancelledError
             progress(done, total)
 
-        return self._pool.submit(self._score, source, output, unless_closing)
+        return self._pool.submit(self._score, source, output, unless_closing, refusal)
 
-    def _score(self, source: Source, output: Output | None, progress: Progress) -> Result:
-        fingerprint, seconds = source.fingerprint(), Seconds()
-        blank = Result(
+    def _blank(self, source: Source, fingerprint: str = "") -> Result:
+        return Result(
             slide_id=source.slide_id,
             status="error",
             backend=self.backend.name,
@@ -98,32 +99,38 @@ class Scorer:
             model_note=self.bundle.manifest.note,
             input_hash=digest(fingerprint, self.options, self.backend.name, self.backend.precision),
         )
+
+    def failure(self, source: Source, error: BaseException, fingerprint: str = "") -> Result:
+        message = f"{source.path}: {error if isinstance(error, MilError) else first_line(error)}"
+        found = {
+            "status": "no_tissue" if isinstance(error, NoTissueError) else "error",
+            "message": message.encode(errors="replace").decode(),
+            "seconds": {"total": 0.0},
+        }
+        return self._blank(source, fingerprint).model_copy(update=found)
+
+    def _score(self, source: Source, output: Output | None, progress: Progress, refusal: str) -> Result:
+        fingerprint, seconds = source.fingerprint(), Seconds()
+        blank = self._blank(source, fingerprint)
         earlier = Result.stored(output.folder / source.slide_id) if output else None
-        if output and earlier and _is_current(earlier, blank, output):
+        if output and earlier and not refusal and _is_current(earlier, blank, output):
             log.info("%s was scored already; --redo scores it again", source.slide_id)
             return earlier
-
-        def failed(error: BaseException) -> Result:
-            status = "no_tissue" if isinstance(error, NoTissueError) else "error"
-            message = f"{source.path}: {error if isinstance(error, MilError) else first_line(error)}"
-            message = message.encode(errors="replace").decode()
-            return blank.model_copy(update={"status": status, "message": message, "seconds": seconds.with_total()})
-
         with ExitStack() as opened:
-            evidence = None
             try:
+                if refusal:
+                    raise InputError(refusal)
                 result, evidence = self._infer(source, blank, seconds, opened, progress)
                 if source.fingerprint() != fingerprint:
                     raise InputError("the file changed while it was read; score it again when it is complete")
             except (MilError, OSError, MemoryError) as error:
-                result, evidence = failed(error), None
-            # A mistyped path must not cost a slide the result it has.
-            if output and (fingerprint or not earlier):
-                try:
-                    return write_outputs(output.folder / source.slide_id, result, evidence, seconds, output.ome_tiff)
-                except OSError as error:
-                    return failed(InputError(f"cannot write to {output.folder} ({error.strerror}); check its space and rights"))
-            return result
+                result, evidence = self.failure(source, error, fingerprint), None
+            if not output or (earlier and not source.fingerprint()):  # a wrong path must not cost a slide its result
+                return result
+            try:
+                return write_outputs(output.folder / source.slide_id, result, evidence, seconds, output.ome_tiff)
+            except OSError as error:
+                return self.failure(source, MilError(f"cannot write to {output.folder} ({error.strerror}); check its space and rights"))
 
     def _infer(
         self, source: Source, blank: Result, seconds: Seconds, opened: ExitStack, progress: Progress
@@ -162,9 +169,10 @@ class Scorer:
 
     def close(self) -> None:
         """Stop at the next batch, dropping unfinished slides, and give back the device."""
-        self._closing.set()
-        self._pool.shutdown(cancel_futures=True)
-        self.backend.close()
+        if not self._closing.is_set():
+            self._closing.set()
+            self._pool.shutdown(cancel_futures=True)
+            self.backend.close()
 
     def __enter__(self) -> Self:
         return self

@@ -25,9 +25,12 @@ class ModelConfig(Record):
     patch_branch: Literal["instance", "bag"] = "instance"
     """`bag` makes the second branch another backbone: CroCo's "bag cls. + bag cls."."""
     patch_pooling: Literal["max", "log_mean_exp"] = "log_mean_exp"
-    shared_encoder: bool = True
+    pooling_gradient: Share = 0.02
+    """How much of the slide label's gradient passes `log_mean_exp`."""
+    encoder: Literal["separate", "shared", "led"] = "separate"
+    """`led` is shared, but only one branch trains it: the patch branch, or in subtyping the bag branch."""
     patch_vote: Share = 0.0
-    """The second branch's share in the slide's logits."""
+    """The second branch's share in the slide's logits, in a task with a negative class."""
     distil: Literal["afs", "maxs", "maxmins"] = "afs"
     """DTFD-MIL only."""
 
@@ -37,13 +40,13 @@ class TrainingConfig(Record):
     """Networks trained and averaged. Each is validated on another fifth of the labelled patients."""
     epochs: PositiveInt = 10
     min_steps: PositiveInt = 2000
-    optimiser: Literal["adamw", "sgd"] = "adamw"
+    optimiser: Literal["adam", "sgd"] = "adam"
     learning_rate: PositiveFloat = 3e-4
-    weight_decay: NonNegativeFloat = 0.01
-    feature_noise: NonNegativeFloat = 0.0
-    """In standard deviations."""
+    weight_decay: NonNegativeFloat = 0.0025
+    """An L2 penalty on the matrices, at 100 labelled slides. It falls with the square root of their number."""
     averaging: Rate = 0.995
     """The decay of the moving average of the weights, which is what gets validated and kept."""
+    teacher_decay: Rate = 0.99
     patience: PositiveInt = 8
     """Of 20 rounds."""
     min_validation: PositiveInt = 8
@@ -69,7 +72,6 @@ class C2AugConfig(Record):
     donor_counts: Literal["random", "equal"] = "random"
     reservoir: PositiveInt = 32_768
     clean_loss: bool = True
-    teacher_decay: Rate = 0.99
     alpha: NonNegativeFloat = 0.1
     bag_temperature: PositiveFloat = 0.2
     bank: PositiveInt = 256
@@ -87,7 +89,8 @@ class CrocoConfig(Record):
     levels: Literal["both", "bag", "instance"] = "both"
     directions: Literal["both", "bag_to_instance", "instance_to_bag"] = "both"
     true_negatives: bool = True
-    attention_scale: Literal["sigmoid", "min_max"] = "sigmoid"
+    pseudo_labels: Literal["mixture", "sigmoid", "min_max"] = "mixture"
+    """The last two are the paper's: each branch's own scores, with the attention normalised in that way."""
     c2aug: bool = False
     """Apply C²Aug to the labelled bags."""
 
@@ -114,11 +117,14 @@ class Config(Record):
 Settings = dict[str, Any]
 
 # Where a method's defaults differ from those above.
-METHOD_DEFAULTS: dict[str, Settings] = {"croco": {"model": {"patch_vote": 0.5}}}
+METHOD_DEFAULTS: dict[str, Settings] = {
+    "c2aug": {"model": {"patch_vote": 0.5}},
+    "croco": {"model": {"patch_vote": 0.5, "encoder": "led"}},
+}
 
 PAPER: Settings = {
     "model": {"patch_pooling": "max", "patch_vote": 0.0},
-    "training": {"members": 1, "averaging": 0.0, "feature_noise": 0.0},
+    "training": {"members": 1, "averaging": 0.0},
     "c2aug": {
         "fusion_probability": 1.0,
         "fusion": "add",
@@ -128,8 +134,9 @@ PAPER: Settings = {
         "group_kl": "student_teacher",
         "empty_groups": "prototype",
     },
-    "croco": {"ramp": False, "tau": 1.0},
+    "croco": {"ramp": False, "pseudo_labels": "sigmoid"},
 }
+PAPER_CROCO: Settings = {"model": {"encoder": "shared"}, "training": {"optimiser": "sgd", "learning_rate": 1e-3}}
 
 
 def _merged(*layers: Settings) -> Settings:
@@ -151,9 +158,10 @@ def resolve(file: Path | None = None, **given: Any) -> Config:
             raise UsageError(f"{file}: not UTF-8 TOML ({first_line(error)})") from error
         require_version(stored.get("format_version", FORMAT_VERSION), FORMAT_VERSION, file, UsageError)
     chosen = _merged(stored, {key: value for key, value in given.items() if value is not None})
-    preset = PAPER if chosen.get("preset") == "paper" else {}
+    method = str(chosen.get("method"))
+    preset = _merged(PAPER, PAPER_CROCO if method == "croco" else {}) if chosen.get("preset") == "paper" else {}
     try:
-        return Config.model_validate(_merged(METHOD_DEFAULTS.get(str(chosen.get("method")), {}), preset, chosen))
+        return Config.model_validate(_merged(METHOD_DEFAULTS.get(method, {}), preset, chosen))
     except ValidationError as error:
         fault = error.errors()[0]
         setting = ".".join(map(str, fault["loc"]))

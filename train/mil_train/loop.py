@@ -25,7 +25,10 @@ from mil_train.methods.base import follow
 from mil_train.model import Network
 
 ROUNDS = 20
+SETTLED_ROUND = 9
+PATCH_BRANCH = ("patch.", "project_patch.", "prevalence")
 SAVE_EVERY_S = 15
+VANISHING = 1e-12
 
 
 def training_device() -> torch.device:
@@ -70,41 +73,55 @@ class Trainer:
         self.network.mean, self.network.sd = torch.tensor(summary.mean), torch.tensor(summary.sd)
         self.method = build_method(self.network, config, division).to(training_device())
         self.average, self.kept = (copy.deepcopy(self.network).eval().requires_grad_(False) for _ in range(2))
-        self.parameters = [parameter for parameter in self.method.parameters() if parameter.requires_grad]
-        rate, decay = self.settings.learning_rate, self.settings.weight_decay
+        trained = [parameter for parameter in self.method.parameters() if parameter.requires_grad]
+        rate, decay = self.settings.learning_rate, self.settings.weight_decay * (100 / len(division.labelled)) ** 0.5
+        groups = [
+            {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": decay},
+            {"params": [parameter for parameter in trained if parameter.ndim <= 1]},
+        ]
         self.optimiser = (
-            torch.optim.AdamW(self.parameters, rate, weight_decay=decay, fused=True)
-            if self.settings.optimiser == "adamw"
-            else torch.optim.SGD(self.parameters, rate, momentum=0.9, weight_decay=decay)
+            torch.optim.Adam(groups, rate, fused=True)
+            if self.settings.optimiser == "adam"
+            else torch.optim.SGD(groups, rate, momentum=0.9)
         )
         self.round_steps = -(-max(self.settings.min_steps, self.settings.epochs * len(division.labelled)) // ROUNDS)
         self.history = History()
 
-    def _standardised(self, slides: Sequence[Slide], noise: float = 0) -> Iterator[tuple[Slide, Tensor]]:
-        for slide, features in self.store.tensors(slides, self.network.mean.device):
-            x = self.network.standardise(features)
-            yield slide, x.add_(torch.randn_like(x), alpha=noise) if noise else x
+    def _standardised(self, slides: Sequence[Slide]) -> Iterator[tuple[Slide, Tensor]]:
+        bags = self.store.tensors(slides, self.network.mean.device)
+        return ((slide, self.network.standardise(features)) for slide, features in bags)
 
     def step(self, slide: Slide, x: Tensor, unlabelled: Iterator[tuple[Slide, Tensor]], number: int) -> Tensor:
         progress = number / (ROUNDS * self.round_steps)
-        self.optimiser.param_groups[0]["lr"] = self.settings.learning_rate * (1 + math.cos(math.pi * progress)) / 2
-        loss = self.method.labelled_loss(slide, x)
+        for group in self.optimiser.param_groups:
+            group["lr"] = self.settings.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+        loss = self.method.labelled_loss(slide, x, progress)
         if self.division.unlabelled and (weight := self.method.unlabelled_weight(progress)):
             loss = loss + weight * self.method.unlabelled_loss(next(unlabelled)[1])
         self.optimiser.zero_grad()
         loss.backward()
         self.optimiser.step()
-        self.method.after_step()
-        follow(self.average, self.network, min(self.settings.averaging, number / (number + 9)))
+        young = number / (number + 9)  # an average of few steps should not cling to the random start
+        self.method.after_step(min(self.settings.teacher_decay, young))
+        follow(self.average, self.network, min(self.settings.averaging, young))
         return loss.detach()
+
+    @torch.no_grad()
+    def _zero_vanishing(self) -> None:
+        """Decay takes unused weights down to subnormal numbers, on which a CPU is many times slower."""
+        moments = [value for state in self.optimiser.state.values() for name, value in state.items() if name in ("exp_avg", "momentum_buffer")]
+        for tensor in (*self.method.parameters(), *self.average.parameters(), *moments):
+            tensor.masked_fill_(tensor.abs() < VANISHING, 0)
 
     def _round(self, index: int) -> None:
         torch.manual_seed(self.seed + 1 + index)
         rng = np.random.default_rng([self.seed, index])
-        labelled = self._standardised(_draw(self.division.labelled, self.round_steps, rng), self.settings.feature_noise)
+        labelled = self._standardised(_draw(self.division.labelled, self.round_steps, rng))
         unlabelled = self._standardised(_draw(self.division.unlabelled, self.round_steps, rng))
         first = index * self.round_steps
         losses = [self.step(slide, x, unlabelled, number) for number, (slide, x) in enumerate(labelled, first)]
+        self._zero_vanishing()
+        self.average.prevalence.copy_(self.network.prevalence)
         history = self.history
         history.training_loss.append(torch.stack(losses).mean().item())
         if not math.isfinite(history.training_loss[-1]):
@@ -114,13 +131,25 @@ class Trainer:
             balance = 1 / labels.bincount(minlength=len(self.network.task.classes)).clamp(min=1)
             loss = cross_entropy(class_logits(self.average, self.store, validation), labels, balance)
             history.validation_loss.append(loss.item())
-        if not validation or history.validation_loss[-1] <= min(history.validation_loss):
+        self._keep(index)
+
+    def _keep(self, index: int) -> None:
+        """Keep the best round. The patch branch's pseudo-labels need time, so no early round is kept for its part."""
+        history, model = self.history, self.network.config
+        first = SETTLED_ROUND if model.patch_vote or model.encoder != "separate" else 0
+        rivals = history.validation_loss[first:]
+        weights = self.average.state_dict()
+        if not rivals or rivals[-1] <= min(rivals):
             history.kept_round = index
-            self.kept.load_state_dict(self.average.state_dict())
+        elif first:
+            return
+        else:
+            weights = {name: value for name, value in weights.items() if name.startswith(PATCH_BRANCH)}
+        self.kept.load_state_dict(weights, strict=False)
 
     def _finished(self) -> bool:
         done = len(self.history.training_loss)
-        return done == ROUNDS or done - self.history.kept_round > self.settings.patience
+        return done == ROUNDS or (done > SETTLED_ROUND and done - self.history.kept_round > self.settings.patience)
 
     def train(self, state_file: Path | None, progress: Callable[[int, int], None]) -> Network:
         """Train to the end, going on from `state_file` if it exists, and saving there now and then."""

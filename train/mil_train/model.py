@@ -24,6 +24,8 @@ class Network(nn.Module):
 
     mean: Tensor
     sd: Tensor
+    prevalence: Tensor
+    """[K]: the share of training patches of each class, which turns a likelihood ratio into a probability."""
 
     def __init__(self, features: int, task: Task, backbone: BackboneName, config: ModelConfig) -> None:
         super().__init__()
@@ -31,8 +33,9 @@ class Network(nn.Module):
         channels = len(task.scored)
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("sd", torch.ones(features))
+        self.register_buffer("prevalence", torch.full((channels,), 0.5))
         self.project = nn.Linear(features, config.width)
-        self.project_patch = None if config.shared_encoder else nn.Linear(features, config.width)
+        self.project_patch = nn.Linear(features, config.width) if config.encoder == "separate" else None
         self.dropout = nn.Dropout(config.dropout)
         self.bag: Backbone = BACKBONES[backbone](config, channels)
         instance = MaxPool if config.patch_pooling == "max" else SoftMaxPool
@@ -41,12 +44,28 @@ class Network(nn.Module):
     def standardise(self, features: Tensor) -> Tensor:
         return (features - self.mean).div_(self.sd)
 
-    def forward(self, x: Tensor, patch_trains_encoder: bool = True) -> Branches:
+    def _encode(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        h: Tensor = self.dropout(layer(x).relu())
+        return h
+
+    def _branch(self, branch: Backbone, h: Tensor) -> BagOutput:
+        # Where lesions are sought, a bag's one label teaches the encoder to memorise, and its patches to generalise.
+        leader = self.patch if self.task.has_negative else self.bag
+        out: BagOutput = branch(h.detach() if self.config.encoder == "led" and branch is not leader else h)
+        return out
+
+    def bag_branch(self, x: Tensor) -> BagOutput:
+        return self._branch(self.bag, self._encode(self.project, x))
+
+    def patch_branch(self, x: Tensor) -> BagOutput:
+        return self._branch(self.patch, self._encode(self.project_patch or self.project, x))
+
+    def forward(self, x: Tensor) -> Branches:
         """Both branches on standardised features [N, D]."""
-        h = self.dropout(self.project(x).relu())
         if self.project_patch:
-            return Branches(self.bag(h), self.patch(self.dropout(self.project_patch(x).relu())))
-        return Branches(self.bag(h), self.patch(h if patch_trains_encoder else h.detach()))
+            return Branches(self.bag_branch(x), self.patch_branch(x))
+        h = self._encode(self.project, x)
+        return Branches(self._branch(self.bag, h), self._branch(self.patch, h))
 
     def on_raw(self, features: Tensor) -> Branches:
         """The same for inference, with the standardisation folded into the weights to spare a copy of the bag."""
@@ -61,14 +80,19 @@ class Network(nn.Module):
     def class_logits(self, out: Branches) -> Tensor:
         """[1, classes], for a softmax."""
         logits = out.bag.logits
-        if vote := self.config.patch_vote:
-            logits = (1 - vote) * logits + vote * out.patch.logits
         if self.task.has_negative:
+            if vote := self.config.patch_vote:
+                logits = (1 - vote) * logits + vote * out.patch.logits
             return torch.cat([torch.zeros_like(logits[:, :1]), logits], dim=1)
         return logits.clamp(max=0) - torch.log(1 + torch.exp(-logits.abs()))  # log sigmoid, safe in any runtime
 
-    def target(self, label: int) -> Tensor:
+    def patch_logits(self, out: Branches) -> Tensor:
+        """[N, K]"""
+        return out.patch.evidence + torch.log(self.prevalence / (1 - self.prevalence))
+
+    def target(self, label: int | None) -> Tensor:
         """[1, K]: one-hot over the channels, and all zero for the negative class."""
+        assert label is not None
         return torch.eye(len(self.task.classes), device=self.mean.device)[label : label + 1, self.task.has_negative :]
 
 
@@ -84,7 +108,6 @@ class Ensemble(nn.Module):
         outputs = []
         for member in self.members:
             out = member.on_raw(features)
-            evidence = out.patch.evidence.expand(-1, len(member.task.scored))
-            outputs.append((member.class_logits(out), evidence, out.bag.attention[0]))
+            outputs.append((member.class_logits(out), member.patch_logits(out), out.bag.attention[0]))
         logits, evidence, attention = (torch.stack(each).mean(0) for each in zip(*outputs, strict=True))
         return logits, evidence.sigmoid(), attention

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,6 +33,8 @@ def say(text: str) -> None:
 class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         print(printable(record.getMessage()), file=sys.stderr, flush=True)  # looked up now: a progress bar swaps it
+        if record.exc_info:
+            traceback.print_exception(record.exc_info[1])
 
 
 class Command(click.Command):

@@ -25,15 +25,15 @@ def _show_devices(runtime: Runtime) -> None:
 @click.command(cls=Command)
 @click.argument("inputs", metavar="SLIDE_OR_DIR_OR_FEATURES...", nargs=-1, type=shared.PATH)
 @shared.model_option
-@click.option("--out", type=shared.FOLDER, default="results", show_default=True, help="Where the results go.")
+@shared.out_option
 @click.option("--json", "as_json", is_flag=True, help="Print each result.json as one line.")
-@click.option("--ome-tiff", is_flag=True, help="Also write heatmap.ome.tif.")
+@shared.ome_option
 @click.option("--redo", is_flag=True, help="Score again slides whose result is current.")
 @shared.slide_options
 @shared.runtime_options
 @click.option("--devices", is_flag=True, help="Show which backends are usable, and how to get the rest.")
 @click.option("--watch", is_flag=True, help="Keep scoring the slides that arrive in the folders.")
-@click.option("--settle", type=shared.Positive(), default=2.0, show_default=True, help="Seconds a watched file must stay unchanged.")
+@shared.settle_option
 @shared.shard_option
 @shared.ray_option
 @click.version_option(package_name="slidemil")

@@ -75,6 +75,9 @@ WEIGHTS: dict[str, Any] = {"type": click.Path(exists=True, path_type=Path), "hel
 DEVICE: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N", "help": "The GPU to use. Default: the first, if there is one."}
 
 model_option = click.option("--model", type=PATH, help="The bundle. Default: $MIL_MODEL, then ./model.mil.")
+out_option = click.option("--out", type=FOLDER, default="results", show_default=True, help="Where the results go.")
+ome_option = click.option("--ome-tiff", is_flag=True, help="Also write heatmap.ome.tif.")
+settle_option = click.option("--settle", type=Positive(), default=2.0, show_default=True, help="Seconds a watched file must stay unchanged.")
 shard_option = click.option("--shard", metavar="I/N", callback=_shard, help="Take share I of N, from 0, for a job array.")
 ray_option = click.option("--ray", "ray_address", metavar="ADDRESS", help="Spread the work over a Ray cluster, or `local`.")
 slide_options = group(

@@ -110,6 +110,16 @@ class GpuEncoder(Encoder):
         progress(len(patches), len(patches))
         return features
 
+    def run_network(self, batches: int) -> None:
+        """Run the network alone on whatever its input holds, to time it."""
+        with self.device.current():
+            self._bind()
+            run = self._lanes[0].run
+            assert run
+            for _ in range(batches):
+                run()
+            self.device.await_stream(self.network.stream)
+
     def _release(self) -> None:
         self.device.await_stream(self.network.stream)
         for part in (self.network, self.feed, self.gather, self._features):

@@ -47,6 +47,10 @@ class Source:
             return sorted(path for path in self.path.parent.iterdir() if path.name.startswith(self.path.stem))
         return [self.path]
 
+    def lies_within(self, folder: Path) -> bool:
+        """Whether all its files do, after following links."""
+        return all(path.resolve().is_relative_to(folder.resolve()) for path in self.files())
+
     def fingerprint(self) -> str:
         """Changes when the slide does. Empty while it cannot be seen."""
         try:

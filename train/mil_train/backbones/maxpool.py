@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from mil_train.backbones.base import Backbone, BagOutput
 from mil_train.config import ModelConfig
 
+PACE = 10  # two numbers have further to go than a matrix's entries, at the same learning rate
+
 
 class MaxPool(Backbone):
     def __init__(self, config: ModelConfig, channels: int) -> None:
@@ -22,8 +24,19 @@ class MaxPool(Backbone):
 
 
 class SoftMaxPool(MaxPool):
-    """log mean exp: near the maximum when one patch stands out, while every suspicious patch gets a gradient."""
+    """log mean exp, which is near the maximum when one patch stands out, with a learned scale and offset.
+
+    The slide's label reaches the patch logits only faintly: at full strength they memorise the hardest slides.
+    """
+
+    def __init__(self, config: ModelConfig, channels: int) -> None:
+        super().__init__(config, channels)
+        self.pull = config.pooling_gradient
+        self.log_scale, self.offset = nn.Parameter(torch.zeros(channels)), nn.Parameter(torch.zeros(channels))
 
     def pool(self, scores: Tensor) -> Tensor:
+        if self.training:
+            scores = scores.detach().lerp(scores, self.pull)
         top = scores.amax(0, keepdim=True).detach()
-        return top + torch.exp(scores - top).mean(0, keepdim=True).log()
+        pooled = top + torch.exp(scores - top).mean(0, keepdim=True).log()
+        return pooled * torch.exp(PACE * self.log_scale) + PACE * self.offset

@@ -1,18 +1,19 @@
 """Plain supervised MIL, which the other methods extend."""
 
+import copy
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
+from mil_train.backbones.base import BagOutput
 from mil_train.cohort.slides import Slide
+from mil_train.methods.mixture import FIRST_SHARE, patch_targets
 from mil_train.model import Branches, Network
 
-
-def absent_loss(evidence: Tensor, target: Tensor) -> Tensor:
-    """BCE(p, 0) on the channels of classes that the bag does not hold, whose patches are all true negatives."""
-    return (softplus(evidence) * (1 - target)).mean()
+PREVALENCE_RATE = 0.01
+MIN_PREVALENCE = 1e-4
 
 
 @torch.no_grad()
@@ -22,32 +23,49 @@ def follow(average: nn.Module, current: nn.Module, decay: float) -> None:
 
 
 class Method(nn.Module):
-    """The backbone learns from the bag's label alone. The patch branch learns beside it and leaves it untouched."""
+    """The backbone learns from the bag's label. The patch branch learns from pseudo-labels by an EMA teacher.
 
-    patch_trains_encoder = False
+    `x` is always one bag of standardised features [N, D], and `progress` runs from 0 to 1 over the schedule.
+    """
 
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
+        network.prevalence.fill_((FIRST_SHARE if network.task.has_negative else 1) / len(network.task.classes))
+        self.teacher = copy.deepcopy(network).requires_grad_(False).eval()
 
     def prepare(self, bags: Iterable[tuple[Slide, Tensor]]) -> None:
         """A look at the labelled bags before the first step."""
 
-    def supervised(self, out: Branches, target: Tensor) -> Tensor:
-        bag_level = self.network.bag.loss(out.bag, target) + self.network.patch.loss(out.patch, target)
-        return bag_level + absent_loss(out.patch.evidence, target)
+    @torch.no_grad()
+    def pseudo_labels(self, x: Tensor, target: Tensor, progress: float) -> Tensor:
+        """[N, K]; zero for each class that the bag does not hold. A subtype is taken to show in every patch."""
+        if not target.any() or not self.network.task.has_negative:
+            return target.expand(len(x), -1)
+        return target * patch_targets(self.teacher.patch_branch(x).evidence, progress)
 
-    def labelled_loss(self, slide: Slide, x: Tensor) -> Tensor:
-        """For one bag of standardised features [N, D]."""
-        assert slide.label is not None
-        return self.supervised(self.network(x, self.patch_trains_encoder), self.network.target(slide.label))
+    def patch_loss(self, out: BagOutput, labels: Tensor) -> Tensor:
+        """With the running prevalence as an offset, the logits learn to be log likelihood ratios."""
+        prevalence = self.network.prevalence
+        prevalence.lerp_(labels.mean(0), PREVALENCE_RATE).clamp_(MIN_PREVALENCE, 0.5)
+        return bce(out.evidence + prevalence.logit(), labels)
+
+    def supervised(self, x: Tensor, target: Tensor, progress: float) -> tuple[Tensor, Branches]:
+        out = self.network(x)
+        bag_level = self.network.bag.loss(out.bag, target) + self.network.patch.loss(out.patch, target)
+        return bag_level + self.instance_level(out, x, target, progress), out
+
+    def instance_level(self, out: Branches, x: Tensor, target: Tensor, progress: float) -> Tensor:
+        return self.patch_loss(out.patch, self.pseudo_labels(x, target, progress))
+
+    def labelled_loss(self, slide: Slide, x: Tensor, progress: float) -> Tensor:
+        return self.supervised(x, self.network.target(slide.label), progress)[0]
 
     def unlabelled_weight(self, progress: float) -> float:
-        """`progress` runs from 0 to 1 over the schedule."""
         return 0
 
     def unlabelled_loss(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def after_step(self) -> None:
-        """Called once the weights have changed."""
+    def after_step(self, teacher_decay: float) -> None:
+        follow(self.teacher, self.network, teacher_decay)

@@ -20,11 +20,10 @@ class C2Aug(Method):
     def __init__(self, inner: Method, config: C2AugConfig, labelled: Sequence[Slide]) -> None:
         network = inner.network
         super().__init__(network)
-        self.inner, self.config = inner, config
+        self.inner, self.teacher, self.config = inner, inner.teacher, config
         features, width = len(network.mean), network.config.width
         self.augment = CrossBag(Donors(labelled, features, config), features, config, network.task.has_negative)
         self.heads = Projections(width, config.prototypes)
-        self.teacher = copy.deepcopy(network).requires_grad_(False)
         self.teacher_heads = copy.deepcopy(self.heads).requires_grad_(False)
         self.bag_loss, self.group_loss = BagLoss(width, config), GroupLoss(width, config)
 
@@ -32,19 +31,21 @@ class C2Aug(Method):
         for slide, x in bags:
             self.augment.donors.renew(slide, x)
 
-    def labelled_loss(self, slide: Slide, x: Tensor) -> Tensor:
-        assert slide.label is not None
-        config, donors = self.config, self.augment.donors
+    def labelled_loss(self, slide: Slide, x: Tensor, progress: float) -> Tensor:
+        config, donors, network = self.config, self.augment.donors, self.network
+        target = network.target(slide.label)
         donors.renew(slide, x)
-        out = self.network(self.augment(slide, x), self.inner.patch_trains_encoder)
-        loss = self.inner.supervised(out, self.network.target(slide.label))
-        if config.clean_loss:
-            loss = (loss + self.inner.labelled_loss(slide, x)) / 2
+        if config.clean_loss:  # patch pseudo-labels then come from the clean bag alone, whose patches are real
+            out = network.bag_branch(self.augment(slide, x))
+            loss = self.inner.labelled_loss(slide, x, progress) + network.bag.loss(out, target)
+        else:
+            loss, branches = self.inner.supervised(self.augment(slide, x), target, progress)
+            out = branches.bag
         if not config.alpha and not config.beta:
             return loss
         with torch.no_grad():
-            z_t, g_t, filled_t = self.teacher_heads(self.teacher.eval()(self.augment(slide, x)).bag)
-        z_s, g_s, filled_s = self.heads(out.bag)
+            z_t, g_t, filled_t = self.teacher_heads(self.teacher.bag_branch(self.augment(slide, x)))
+        z_s, g_s, filled_s = self.heads(out)
         l_bag: Tensor = self.bag_loss(z_s, z_t, donors.index[slide.slide_id])
         l_group: Tensor = self.group_loss(g_s, g_t, filled_s & filled_t)
         return loss + config.alpha * l_bag + config.beta * l_group
@@ -55,7 +56,6 @@ class C2Aug(Method):
     def unlabelled_loss(self, x: Tensor) -> Tensor:
         return self.inner.unlabelled_loss(x)
 
-    def after_step(self) -> None:
-        self.inner.after_step()
-        follow(self.teacher, self.network, self.config.teacher_decay)
-        follow(self.teacher_heads, self.heads, self.config.teacher_decay)
+    def after_step(self, teacher_decay: float) -> None:
+        self.inner.after_step(teacher_decay)
+        follow(self.teacher_heads, self.heads, teacher_decay)

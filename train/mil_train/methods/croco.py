@@ -4,27 +4,28 @@ P is the bag branch's probability and u its normalised attention (eq. 4 and 5); 
 probabilities (eq. 7) and Q their pooling. Each class has a channel, which extends the paper's binary task.
 """
 
+import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from mil_train.config import CrocoConfig
-from mil_train.methods.base import Method, absent_loss
+from mil_train.methods.base import Method
 from mil_train.model import Branches, Network
 
-RAMP_START, RAMP_END = 0.1, 0.4
+RAMP_START, RAMP_END = 0.25, 0.35
 
 
 class Croco(Method):
-    patch_trains_encoder = True
-
     def __init__(self, network: Network, config: CrocoConfig) -> None:
         super().__init__(network)
         self.config = config
+        if config.pseudo_labels != "mixture":
+            network.prevalence.fill_(0.5)  # p is a probability as it stands
 
     def _u(self, out: Branches) -> Tensor:
         """[N, K] logits of the normalised attention."""
         scores = out.bag.evidence
-        if self.config.attention_scale == "min_max":
+        if self.config.pseudo_labels == "min_max":
             low, high = scores.amin(0), scores.amax(0)
             scores = ((scores - low) / (high - low + 1e-6)).logit(1e-4)
         return scores.expand(-1, out.bag.logits.shape[1])
@@ -38,13 +39,13 @@ class Croco(Method):
             loss = loss + bce(from_bag, from_instance.detach().sigmoid(), weight)
         return loss
 
-    def supervised(self, out: Branches, target: Tensor) -> Tensor:
+    def instance_level(self, out: Branches, x: Tensor, target: Tensor, progress: float) -> Tensor:
+        """BCE(p, 0) for each class that the bag lacks, and cross supervision for the one it holds."""
         u = self._u(out)
         p = out.patch.evidence.expand_as(u)
-        bag_level = self.network.bag.loss(out.bag, target) + self.network.patch.loss(out.patch, target)
         if not self.config.true_negatives:
-            return bag_level + self._cross(u, p)
-        return bag_level + absent_loss(p, target) + self._cross(u, p, target)
+            return self._cross(u, p)
+        return bce(p, torch.zeros_like(p), 1 - target) + self._cross(u, p, target)
 
     def unlabelled_weight(self, progress: float) -> float:
         ramp = min(1, max(0, progress - RAMP_START) / (RAMP_END - RAMP_START)) if self.config.ramp else 1

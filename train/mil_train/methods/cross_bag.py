@@ -32,7 +32,8 @@ class CrossBag(nn.Module):
 
     def fuse(self, x: Tensor, views: Tensor) -> Tensor:
         """Multi-view fusion (eq. 2) of patches [n, D] with views [n, m, D]; the values are the views themselves."""
-        scores = (self.key(views) * self.query(x)[:, None]).sum(2) / KEY_WIDTH**0.5
+        # q·(Kv) as (Kᵀq)·v, which projects n vectors instead of n m.
+        scores = (views @ (self.query(x) @ self.key.weight)[:, :, None])[:, :, 0] / KEY_WIDTH**0.5
         weights = torch.where(visible_views(scores.detach(), self.config.mask), scores, MASKED).softmax(1)
         fused = (weights[:, None] @ views)[:, 0]
         if self.config.fusion == "add":

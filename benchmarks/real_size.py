@@ -1,0 +1,81 @@
+"""Training on generated bags of real size: the cost of a step, and whether a lesion of 0.1% is found."""
+
+import argparse
+import itertools
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mil_engine.bench import peak_megabytes
+from mil_engine.slides.discover import Source
+from mil_engine.task import Task
+from mil_train.cohort.slides import Slide
+from mil_train.cohort.splits import Division
+from mil_train.cohort.store import BagStore
+from mil_train.config import resolve
+from mil_train.evaluation.metrics import auc
+from mil_train.evaluation.predict import predict
+from mil_train.fit import fit
+from mil_train.loop import Trainer
+
+PATCHES, WIDTH, LESION = 20_000, 1024, 20
+TASK = Task(classes=["normal", "tumor"], has_negative=True)
+
+
+def write_bags(folder, count, shift):
+    """Unit Gaussian features. A lesion is the first 20 patches, moved by `shift` in a quarter of the features."""
+    rng, slides = np.random.default_rng(0), []
+    for index in range(count):
+        bag = rng.standard_normal((PATCHES, WIDTH), np.float32)
+        bag[:LESION, : WIDTH // 4] += shift * (index % 2)
+        np.save(folder / f"{index}.npy", bag)
+        slides.append(Slide(Source(str(index), folder / f"{index}.npy"), str(index), index % 2, "train"))
+    return slides
+
+
+def step_seconds(store, slides, method, steps):
+    """The mean, past the warm-up, with an unlabelled bag in each CroCo step. `None` is the backbone with nothing beside it."""
+    config = resolve(method=method or "baseline")
+    trainer = Trainer(store, Division(slides, slides, []), TASK, store.summary(slides), config, "timing")
+    network = trainer.network
+    if method is None:
+        trainer.method.labelled_loss = lambda slide, x, _: network.bag.loss(network.bag_branch(x), network.target(slide.label))
+    bags = ((slide, network.standardise(x)) for slide, x in store.tensors(itertools.cycle(slides[:3]), network.mean.device))
+    trainer.method.prepare(store.tensors(slides, network.mean.device))
+    trainer.step(*next(bags), bags, 1000)
+    start = time.perf_counter()
+    for number in range(1000, 1000 + steps):
+        trainer.step(*next(bags), bags, number).item()
+    return (time.perf_counter() - start) / steps
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--find", nargs="*", default=[], help="methods to train, on 16 bags, and test on 8")
+    parser.add_argument("--steps", type=int, default=300, help="of that training")
+    parser.add_argument("--shift", type=float, default=1)
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        slides = write_bags(Path(scratch), 24 if given.find else 6, given.shift)
+        store = BagStore(slides, cache_gb=2)
+        if not given.find:
+            plain = step_seconds(store, slides, None, 30)
+            print(f"ABMIL alone: {plain:.3f} s a step, {torch.get_num_threads()} threads")
+            for method in ("baseline", "c2aug", "croco"):
+                seconds = step_seconds(store, slides, method, 30)
+                print(f"{method}: {seconds:.3f} s a step, {seconds / plain:.1f} times that; peak so far {peak_megabytes():.0f} MB")
+        for method in given.find:
+            config = resolve(method=method, training={"members": 1, "min_steps": given.steps})
+            predictions = predict(fit(store, slides[:16], TASK, config).checkpoint, store, slides[16:])
+            positive = np.array([each.slide.label == 1 for each in predictions])
+            slide_auc = auc(positive, np.array([each.probabilities[1] for each in predictions]))
+            patch_auc = auc((positive[:, None] & (np.arange(PATCHES) < LESION)).ravel(), np.concatenate([each.patch_scores for each in predictions]))
+            right = sum(each.label == each.slide.label for each in predictions)
+            print(f"{method}: slide AUC {slide_auc:.3f}, patch AUC {patch_auc:.4f}, {right} of 8 right; peak {peak_megabytes():.0f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

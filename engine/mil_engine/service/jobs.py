@@ -1,0 +1,85 @@
+"""The queue. What is finished lives on disk, so a restart loses no result and doubles none."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+
+from mil_engine.errors import MilError, first_line
+from mil_engine.outputs.table import ResultsTable
+from mil_engine.result import Result
+from mil_engine.scorer import Output, Scorer
+from mil_engine.slides.discover import Source
+
+log = logging.getLogger(__name__)
+
+TABLE_EVERY_S = 0.5
+
+
+class QueueFullError(MilError):
+    """Try again when a slide has finished."""
+
+
+class Jobs:
+    def __init__(self, scorer: Scorer, output: Output, capacity: int, on_result: Callable[[Result], None]) -> None:
+        self.scorer, self.output, self.capacity = scorer, output, capacity
+        self.table = ResultsTable(output.folder)
+        self.table.refresh()
+        self.unsaved: dict[str, Result] = {}
+        """Failures that could not be written, as on a full disk."""
+        self._on_result = on_result
+        self._waiting: dict[str, Future[Result]] = {}
+        self._lock = threading.RLock()
+        self._changed, self._closed = threading.Event(), threading.Event()
+        self._keeper = threading.Thread(target=self._keep_table, name="mil-table", daemon=True)
+        self._keeper.start()
+
+    def submit(self, source: Source, refusal: str = "") -> None:
+        """Queue a slide, unless it is queued already. With a `refusal`, that becomes its result."""
+        with self._lock:
+            if source.slide_id in self._waiting:
+                return
+            if len(self._waiting) >= self.capacity:
+                raise QueueFullError(f"{self.capacity} slides are waiting; try again shortly")
+            future = self.scorer.submit(source, self.output, refusal=refusal)
+            self._waiting[source.slide_id] = future
+            future.add_done_callback(lambda done: self._finish(source, done))
+
+    def unfinished(self) -> dict[str, str]:
+        """Slide id to `queued` or `running`."""
+        with self._lock:
+            return {name: "running" if job.running() else "queued" for name, job in self._waiting.items()}
+
+    def _finish(self, source: Source, done: Future[Result]) -> None:
+        try:
+            result = done.result()
+        except CancelledError:
+            return
+        except Exception as error:  # a fault of ours on one slide must not stop an unattended service
+            log.exception("%s: unexpected failure", source.path)
+            result = self.scorer.failure(source, MilError(f"unexpected failure ({first_line(error)}); please report it"))
+        with self._lock:
+            self.unsaved.pop(source.slide_id, None)
+            if result.status == "error" and result != Result.stored(self.output.folder / source.slide_id):
+                self.unsaved[source.slide_id] = result
+            del self._waiting[source.slide_id]
+            self._on_result(result)
+        self._changed.set()
+
+    def _keep_table(self) -> None:
+        while not self._closed.wait(TABLE_EVERY_S):
+            if self._changed.is_set():
+                self._changed.clear()
+                try:
+                    self.table.refresh()
+                except OSError as error:  # on Windows, a spreadsheet that has it open is enough
+                    log.warning("Cannot write results.csv now: %s", error.strerror)
+                    self._changed.set()
+                    self._closed.wait(20 * TABLE_EVERY_S)
+
+    def close(self) -> None:
+        """Drop unfinished slides, which have written nothing, and bring the table up to date."""
+        self._closed.set()
+        self.scorer.close()
+        self._keeper.join()
+        self.table.refresh()

@@ -1,0 +1,184 @@
+"""Export: every backbone and encoder family, the checks that stop it, and int8."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+import timm
+import torch
+import transformers
+from helpers import cli
+from safetensors.torch import save_file
+
+from mil_engine import Runtime, Scorer
+from mil_engine.backends.ort import OrtEncoder, OrtHeads
+from mil_engine.bundle import Bundle
+from mil_engine.errors import ModelError
+from mil_engine.gpu import tensorrt
+from mil_engine.patches import patches_of
+from mil_engine.task import Calibration, FeatureSummary, Task
+from mil_export import export, graphs
+from mil_export.checks import BAG_SIZES, check_encoder, check_head, failure
+from mil_train.checkpoint import Checkpoint, Description
+from mil_train.config import ModelConfig
+from mil_train.encoders import load
+from mil_train.encoders.choice import EncoderChoice
+from mil_train.encoders.network import PatchEncoder
+from mil_train.encoders.presets import PRESETS
+from mil_train.encoders.probes import probe_patches
+from mil_train.model import Ensemble, Network
+
+BINARY, SUBTYPES = Task(classes=["normal", "tumor"], has_negative=True), Task(classes=["a", "b", "c"], has_negative=False)
+
+
+def untrained(backbone, task, width=24, **settings):
+    torch.manual_seed(0)
+    model = ModelConfig(**{"width": 32, "patch_vote": 0.5} | settings)
+    summary = FeatureSummary(mean=[0.5] * width, sd=[2] * width, usual_distance=0, limit=1)
+    calibration = Calibration(bias=[0] * len(task.classes))
+    about = Description(method="baseline", backbone=backbone, model=model, task=task, calibration=calibration, summary=summary, recipe=None)
+    return Checkpoint(about, Ensemble([Network(width, task, backbone, model)]).eval().requires_grad_(False))
+
+
+@pytest.mark.parametrize(
+    ("backbone", "task", "settings"),
+    [
+        ("abmil", SUBTYPES, {}),
+        ("clam", BINARY, {}),
+        ("dsmil", SUBTYPES, {}),
+        ("transmil", BINARY, {"width": 128}),
+        ("dtfd", BINARY, {}),
+        ("dtfd", SUBTYPES, {"distil": "maxmins"}),
+        ("maxpool", BINARY, {"patch_pooling": "max"}),
+    ],
+)
+def test_each_backbone_exports_matches_and_builds(tmp_path, backbone, task, settings):
+    checkpoint, path = untrained(backbone, task, **settings), tmp_path / "head.onnx"
+    graphs.export_head(checkpoint.ensemble, 24, path)
+    assert not failure(check_head(checkpoint, path, (*BAG_SIZES, 50_000)))
+    out = OrtHeads(path).run(np.random.default_rng(0).random((7, 24), np.float32))
+    assert (out.bag_logits.shape, out.patch_scores.shape) == ((1, len(task.classes)), (7, len(task.scored)))
+    assert out.attention.sum() == pytest.approx(1, abs=1e-5)
+    assert len(tensorrt.build_engine(path, 10_000, 200_000, None)) > 1000
+
+
+def test_the_bundle_is_as_documented_and_names_no_slide_or_path(lab):
+    manifest = json.loads((lab.bundle / "manifest.json").read_text())
+    assert manifest["recipe"]["patch_um"] == 64
+    assert all(check["error"] <= check["limit"] for check in manifest["parity"])
+    head, encoder = (onnx.load(lab.bundle / name).graph for name in ("head.onnx", "encoder.onnx"))
+    assert [port.name for port in (*head.input, *head.output)] == ["features", "bag_logits", "patch_scores", "attention"]
+    assert encoder.input[0].type.tensor_type.elem_type == onnx.TensorProto.UINT8
+    for path in (lab.checkpoint, *lab.bundle.iterdir()):
+        assert not any(secret in path.read_bytes() for secret in (b"slide_0", b"site-packages", bytes(lab.folder)))
+
+
+def test_a_mismatch_writes_nothing_and_keeps_the_old_bundle(tmp_path, monkeypatch):
+    untrained("abmil", BINARY).save(tmp_path / "model.pt")
+    out = tmp_path / "m.mil"
+    export.export(tmp_path / "model.pt", out)
+    (out / "notes.txt").write_text("mine")
+    before = Bundle.open(out).hash
+    with monkeypatch.context() as broken:
+        wrong = untrained("maxpool", BINARY).ensemble
+        broken.setattr(export, "export_head", lambda _, width, path: graphs.export_head(wrong, width, path))
+        assert "nothing was written" in cli("mil-export", tmp_path / "model.pt", "--out", out, status=1).stderr
+    assert Bundle.open(out).hash == before
+    untrained("maxpool", BINARY).save(tmp_path / "model.pt")
+    export.export(tmp_path / "model.pt", out)
+    assert Bundle.open(out).hash != before
+    assert (out / "notes.txt").read_text() == "mine"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.mil", "model.pt"]
+    assert "not a bundle" in cli("mil-export", tmp_path / "model.pt", "--out", tmp_path, status=2).stderr
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(lab, tmp_path):
+    content = bytearray(lab.checkpoint.read_bytes())
+    content[len(content) // 2] ^= 1
+    (tmp_path / "damaged.pt").write_bytes(content)
+    torch.save(torch.load(lab.checkpoint) | {"format_version": 2}, tmp_path / "newer.pt")
+    for name, said in (("damaged.pt", "damaged"), ("newer.pt", "upgrade")):
+        with pytest.raises(ModelError, match=said):
+            Checkpoint.load(tmp_path / name)
+
+
+def test_local_weights_serve_offline_and_other_weights_are_refused(lab, tmp_path, monkeypatch):
+    save_file(timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict(), tmp_path / "same.safetensors")
+    torch.save(timm.create_model("resnet18").state_dict(), tmp_path / "other.pth")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    _, recipe = load.load_encoder(EncoderChoice("resnet18", 64, 64, tmp_path / "same.safetensors"))
+    assert recipe == Bundle.open(lab.bundle).recipe
+    done = cli("mil-export", lab.checkpoint, "--out", tmp_path / "m.mil", "--weights", tmp_path / "other.pth", status=1)
+    assert "not the one trained with" in done.stderr
+    with pytest.raises(ModelError, match=r"accept its terms at https://huggingface.co/MahmoodLab/UNI "):
+        monkeypatch.setattr(load, "_build", lambda name, weights: open(tmp_path / "refused"))  # noqa: SIM115, PTH123
+        load.load_encoder(EncoderChoice("uni"))
+
+
+def test_a_real_vit_matches_its_library_exports_with_external_weights_and_builds(tmp_path, monkeypatch):
+    network, recipe = load.load_encoder(EncoderChoice("hf-hub:facebook/dinov2-small", patch_px=112))
+    probes = probe_patches(112)[:4]
+    images = (torch.from_numpy(probes).permute(0, 3, 1, 2) / 255 - torch.tensor(recipe.mean)[:, None, None]) / torch.tensor(recipe.std)[:, None, None]
+    with torch.no_grad():
+        expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(images).pooler_output.numpy()
+    monkeypatch.setattr(graphs, "INLINE_BYTES", 1000)
+    graphs.export_encoder(network, 112, tmp_path / "encoder.onnx")
+    assert (tmp_path / "encoder.onnx.data").stat().st_size > 80e6
+    assert np.abs(OrtEncoder(tmp_path / "encoder.onnx").encode(patches_of(probes)) - expected).max() < 1e-3
+    assert len(tensorrt.build_engine(tmp_path / "encoder.onnx", 64, 256, None)) > 80e6
+
+
+@pytest.mark.parametrize(
+    ("name", "millions", "width"),
+    [("gigapath", 1135, 1536), ("uni", 303, 1024), ("uni2", 681, 1536), ("virchow2", 631, 2560), ("h-optimus-0", 1135, 1536)],
+)
+def test_gated_presets_have_their_published_size_and_export(tmp_path, name, millions, width):
+    preset = PRESETS[name]
+    with torch.device("meta"):
+        assert round(sum(weight.numel() for weight in load.build_timm(preset, pretrained=False).parameters()) / 1e6) == millions
+    shallow = type(preset)(**vars(preset) | {"arguments": {**preset.arguments, "depth": 1, "init_values": 1.0}})
+    network = PatchEncoder(load.build_timm(shallow, pretrained=False), preset).eval().requires_grad_(False)
+    probes = probe_patches(preset.patch_px)[:2]
+    expected = network(torch.from_numpy(probes)).numpy()
+    assert expected.shape == (2, width)
+    graphs.export_encoder(network, preset.patch_px, tmp_path / "encoder.onnx")
+    assert not failure([check_encoder(tmp_path / "encoder.onnx", probes, expected, "fp32")])
+    if name == "virchow2":  # registers, SwiGLU and both poolings: the family's hardest
+        graphs.export_encoder(network.in_precision("bf16"), preset.patch_px, tmp_path / "bf16.onnx")
+        assert len(tensorrt.build_engine(tmp_path / "bf16.onnx", 64, 256, None)) > 10e6
+
+
+def test_phikon_and_any_timm_model_load_from_local_weights(tmp_path):
+    transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=1)).save_pretrained(tmp_path / "phikon")
+    first, second = (load.load_encoder(EncoderChoice("phikon", weights=tmp_path / "phikon"))[1] for _ in range(2))
+    assert (first, first.width) == (second, 768)
+    torch.save(timm.create_model("test_vit.r160_in1k").state_dict(), tmp_path / "vit.pth")
+    recipe = load.load_encoder(EncoderChoice("timm:test_vit.r160_in1k", weights=tmp_path / "vit.pth"))[1]
+    assert (recipe.patch_px, recipe.pooling, recipe.mean) == (160, "class_token", (0.5, 0.5, 0.5))
+
+
+def test_int8_is_checked_on_other_slides_never_the_default_and_builds(lab, scorer, tmp_path, monkeypatch):
+    (tmp_path / "slides").mkdir()
+    for number in range(6):
+        shutil.copy(lab.slide(number), tmp_path / "slides")
+    given = lab.checkpoint, "--out", tmp_path / "m.mil", "--precision", "int8"
+    cli("mil-export", *given, status=2)
+    cli("mil-export", *given, "--calibrate", tmp_path / "slides", "--check-slides", tmp_path / "slides", status=2)
+    cli("mil-export", *given, "--calibrate", tmp_path / "slides", "--trt")
+    manifest = Bundle.open(tmp_path / "m.mil").manifest
+    assert any("int8" in check.what and "3 slides" in check.what for check in manifest.parity)
+    assert "encoder.int8.plan" in manifest.files
+    with Scorer(tmp_path / "m.mil") as default:
+        assert default.backend.precision != "int8"
+    for backend in ("openvino", "onnxruntime"):
+        with Scorer(tmp_path / "m.mil", Runtime(backend, "int8")) as quantised:
+            assert quantised.score(lab.slide(13)).probabilities == pytest.approx(scorer.score(lab.slide(13)).probabilities, abs=0.02)
+
+    monkeypatch.setitem(export.check_slides.__globals__["PROBABILITY_LIMITS"], "int8", 1e-9)
+    monkeypatch.setattr(export, "quantise", lambda exact, out, *_: shutil.copy(tmp_path / "m.mil" / out.name, out))
+    done = cli("mil-export", *given, "--out", tmp_path / "n.mil", "--calibrate", tmp_path / "slides", status=1)
+    assert "worst probability" in done.stderr
+    assert not (tmp_path / "n.mil").exists()
