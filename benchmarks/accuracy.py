@@ -47,8 +47,12 @@ def measure(store, slides, task, config, repeat, annotations):
     predictions = predict(checkpoint, store, testing, annotations)
     summary = checkpoint.about.summary
     figures = slide_figures(*as_arrays(predictions), task) | patch_figures(predictions, task)
-    figures["far"] = float(np.mean([summary.distance(store.moments[slide.source].mean) > summary.limit for slide in testing]))
-    figures["close"] = float(np.mean([checkpoint.about.calibration.is_close(each.probabilities) for each in predictions]))
+    figures["far"] = float(
+        np.mean([summary.distance(store.moments[slide.source].mean) > summary.limit for slide in testing])
+    )
+    figures["close"] = float(
+        np.mean([checkpoint.about.calibration.is_close(each.probabilities) for each in predictions])
+    )
     for member in checkpoint.ensemble.members:
         member.config = member.config.model_copy(update={"patch_vote": 0})
     figures["bag_branch_auc"] = slide_figures(*as_arrays(predict(checkpoint, store, testing)), task)["auc"]
@@ -70,14 +74,18 @@ def main():
     task = find_task(rows, None)
     slides = join(rows, find_features(given.features), task)
     store, annotations = BagStore(slides, cache_gb=4), given.annotations and Annotations(given.annotations)
-    data = digest([(slide.slide_id, slide.label, slide.split, slide.source.fingerprint()) for slide in slides], bool(annotations))
+    data = digest(
+        [(slide.slide_id, slide.label, slide.split, slide.source.fingerprint()) for slide in slides], bool(annotations)
+    )
     columns = ("auc", "bag_branch_auc", "patch_auc", "accuracy")
     print(f"| Row | {' | '.join(columns)} |\n{'|---' * (1 + len(columns))}|")
     for name in given.rows:
         few, settings = ROWS[name]
         runs = []
         for repeat in range(REPEATS):
-            config = resolve(seed=repeat, backbone=given.backbone, labelled_fraction=given.few if few else 1, **settings)
+            config = resolve(
+                seed=repeat, backbone=given.backbone, labelled_fraction=given.few if few else 1, **settings
+            )
             path = given.out / f"{name}-{repeat}-{digest(config, data)[:8]}.json"
             if not path.exists():
                 write_text(path, json.dumps(measure(store, slides, task, config, repeat, annotations)))

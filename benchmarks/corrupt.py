@@ -23,11 +23,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import h5py
 import numpy as np
 import openslide
-from synthetic import draw_tissue, write_svs
 
 from mil_engine import Result, scorer  # noqa: F401  (loaded once here, not in every child)
 from mil_engine.bundle import Bundle
 from mil_engine.cli.infer import main as infer
+from synthetic import draw_tissue, write_svs
 
 SECONDS, BYTES = 30, 6 << 30
 TRACEBACK, OPENSLIDE_OBJECTS = 70, 71
@@ -105,7 +105,9 @@ def run(model, features, folder, cases, seed):
         original, path, bundle = sound[number % len(sound)], sound[0], model
         content = damaged(original.read_bytes(), random.Random(f"{seed} {number}"))
         if original.parent == model:
-            bundle = shutil.copytree(model, case / "model.mil", copy_function=lambda a, b: Path(b).symlink_to(Path(a).resolve()))
+            bundle = shutil.copytree(
+                model, case / "model.mil", copy_function=lambda a, b: Path(b).symlink_to(Path(a).resolve())
+            )
             (bundle / original.name).unlink()
             (bundle / original.name).write_bytes(content)
         else:
@@ -119,11 +121,15 @@ def run(model, features, folder, cases, seed):
             outcome = "same answer" if same else "other answer, from damage that the format cannot show"
             if not same and original.suffix not in (".svs", ".npy"):
                 outcome = "FAULT: other answer despite a checksum"
-            elif original.suffix == ".svs" and in_child(lambda path=path: openslide_objects(path, case / path.stem / "patches.csv"), case / "log.txt"):
+            elif original.suffix == ".svs" and in_child(
+                lambda path=path: openslide_objects(path, case / path.stem / "patches.csv"), case / "log.txt"
+            ):
                 outcome = "FAULT: a label for damage that OpenSlide reports"
         outcomes[outcome] += 1
         if outcome.startswith("FAULT"):
-            faults.append(f"case {number}, {original.name}: {outcome}: {(case / 'log.txt').read_text(errors='replace')[-600:]}")
+            faults.append(
+                f"case {number}, {original.name}: {outcome}: {(case / 'log.txt').read_text(errors='replace')[-600:]}"
+            )
     return {"outcomes": outcomes, "faults": faults}
 
 

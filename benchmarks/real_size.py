@@ -42,8 +42,12 @@ def step_seconds(store, slides, method, steps):
     trainer = Trainer(store, Division(slides, slides, []), TASK, store.summary(slides), config, "timing")
     network = trainer.network
     if method is None:
-        trainer.method.labelled_loss = lambda slide, x, _: network.bag.loss(network.bag_branch(x), network.target(slide.label))
-    bags = ((slide, network.standardise(x)) for slide, x in store.tensors(itertools.cycle(slides[:3]), network.mean.device))
+        trainer.method.labelled_loss = lambda slide, x, _: network.bag.loss(
+            network.bag_branch(x), network.target(slide.label)
+        )
+    bags = (
+        (slide, network.standardise(x)) for slide, x in store.tensors(itertools.cycle(slides[:3]), network.mean.device)
+    )
     trainer.method.prepare(store.tensors(slides, network.mean.device))
     trainer.step(*next(bags), bags, 1000)
     start = time.perf_counter()
@@ -66,15 +70,23 @@ def main():
             print(f"ABMIL alone: {plain:.3f} s a step, {torch.get_num_threads()} threads")
             for method in ("baseline", "c2aug", "croco"):
                 seconds = step_seconds(store, slides, method, 30)
-                print(f"{method}: {seconds:.3f} s a step, {seconds / plain:.1f} times that; peak so far {peak_megabytes():.0f} MB")
+                print(
+                    f"{method}: {seconds:.3f} s a step, {seconds / plain:.1f} times that; peak so far {peak_megabytes():.0f} MB"
+                )
         for method in given.find:
             config = resolve(method=method, training={"members": 1, "min_steps": given.steps})
             predictions = predict(fit(store, slides[:16], TASK, config).checkpoint, store, slides[16:])
             positive = np.array([each.slide.label == 1 for each in predictions])
             slide_auc = auc(positive, np.array([each.probabilities[1] for each in predictions]))
-            patch_auc = auc((positive[:, None] & (np.arange(PATCHES) < LESION)).ravel(), np.concatenate([each.patch_scores for each in predictions]))
+            patch_auc = auc(
+                (positive[:, None] & (np.arange(PATCHES) < LESION)).ravel(),
+                np.concatenate([each.patch_scores for each in predictions]),
+            )
             right = sum(each.label == each.slide.label for each in predictions)
-            print(f"{method}: slide AUC {slide_auc:.3f}, patch AUC {patch_auc:.4f}, {right} of 8 right; peak {peak_megabytes():.0f} MB", flush=True)
+            print(
+                f"{method}: slide AUC {slide_auc:.3f}, patch AUC {patch_auc:.4f}, {right} of 8 right; peak {peak_megabytes():.0f} MB",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

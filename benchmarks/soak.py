@@ -14,10 +14,9 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-from synthetic import draw_tissue, random_lesion, write_svs
-
 from mil_engine import Result, Scorer
 from mil_engine.bundle import Bundle
+from synthetic import draw_tissue, random_lesion, write_svs
 
 SETTLE_S = 0.3
 SIZE = 768, 576
@@ -73,7 +72,8 @@ def run(model, folder, slides, kills, seed):
                 alone = {result.slide_id: result for result in scorer.score_many([inbox])}
             deadline = time.monotonic() + 60 + slides
             while time.monotonic() < deadline and not all(
-                (stored := Result.stored(out / name)) and stored.input_hash == result.input_hash for name, result in alone.items()
+                (stored := Result.stored(out / name)) and stored.input_hash == result.input_hash
+                for name, result in alone.items()
             ):
                 time.sleep(0.2)
             time.sleep(1)  # a process that has only just started is not yet listening for SIGTERM
@@ -84,8 +84,12 @@ def run(model, folder, slides, kills, seed):
 
     with (out / "results.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
-    faults = [f"exit status {status}"] * bool(status) + ["a traceback"] * ("Traceback" in (folder / "log.txt").read_text())
-    if sorted((row["slide_id"], row["status"]) for row in rows) != sorted((name, each.status) for name, each in alone.items()):
+    faults = [f"exit status {status}"] * bool(status) + ["a traceback"] * (
+        "Traceback" in (folder / "log.txt").read_text()
+    )
+    if sorted((row["slide_id"], row["status"]) for row in rows) != sorted(
+        (name, each.status) for name, each in alone.items()
+    ):
         faults.append("results.csv does not hold one right row for each slide")
     for name, expected in alone.items():
         stored = Result.stored(out / name)
@@ -94,7 +98,13 @@ def run(model, folder, slides, kills, seed):
         elif (stored.status == "error" and bool(stored.message)) != (name in bad):
             faults.append(f"{name} is {stored.status}")
     faults += [f"{path} was left behind" for path in out.glob("*/.*.partial")]
-    return {"good": slides - len(bad), "bad": len(bad), "kills": kills, "faults": faults, "resident_mb": memory[:: max(1, len(memory) // 8)]}
+    return {
+        "good": slides - len(bad),
+        "bad": len(bad),
+        "kills": kills,
+        "faults": faults,
+        "resident_mb": memory[:: max(1, len(memory) // 8)],
+    }
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ NOTE = "Demo model, trained on drawings. It says nothing about real slides."
 def run(folder, line):
     print(f"\n$ {line}", flush=True)
     command, *arguments = shlex.split(line)
-    if status := subprocess.run([Path(sys.executable).with_name(command), *arguments], cwd=folder, check=False).returncode:
+    if status := subprocess.run(
+        [Path(sys.executable).with_name(command), *arguments], cwd=folder, check=False
+    ).returncode:
         sys.exit(status)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
 from helpers import QUICK, cli
 from synthetic import write_cohort
 

@@ -34,7 +34,9 @@ def host_driver():
 def host_kernels():
     """kernels.cu, compiled for the host."""
     library = Path(tempfile.mkdtemp()) / "kernels.so"
-    subprocess.run(["g++", "-O2", "-shared", "-fPIC", f'-DKERNELS="{SOURCE}"', "-o", library, NATIVE / "kernels.cpp"], check=True)
+    subprocess.run(
+        ["g++", "-O2", "-shared", "-fPIC", f'-DKERNELS="{SOURCE}"', "-o", library, NATIVE / "kernels.cpp"], check=True
+    )
     return ctypes.CDLL(library)
 
 

@@ -9,9 +9,9 @@ import pytest
 import timm
 import torch
 import transformers
-from helpers import cli
 from safetensors.torch import save_file
 
+from helpers import cli
 from mil_engine import Runtime, Scorer
 from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.bundle import Bundle
@@ -30,7 +30,10 @@ from mil_train.encoders.presets import PRESETS
 from mil_train.encoders.probes import probe_patches
 from mil_train.model import Ensemble, Network
 
-BINARY, SUBTYPES = Task(classes=["normal", "tumor"], has_negative=True), Task(classes=["a", "b", "c"], has_negative=False)
+BINARY, SUBTYPES = (
+    Task(classes=["normal", "tumor"], has_negative=True),
+    Task(classes=["a", "b", "c"], has_negative=False),
+)
 
 
 def untrained(backbone, task, width=24, **settings):
@@ -38,7 +41,15 @@ def untrained(backbone, task, width=24, **settings):
     model = ModelConfig(**{"width": 32, "patch_vote": 0.5} | settings)
     summary = FeatureSummary(mean=[0.5] * width, sd=[2] * width, usual_distance=0, limit=1)
     calibration = Calibration(bias=[0] * len(task.classes))
-    about = Description(method="baseline", backbone=backbone, model=model, task=task, calibration=calibration, summary=summary, recipe=None)
+    about = Description(
+        method="baseline",
+        backbone=backbone,
+        model=model,
+        task=task,
+        calibration=calibration,
+        summary=summary,
+        recipe=None,
+    )
     return Checkpoint(about, Ensemble([Network(width, task, backbone, model)]).eval().requires_grad_(False))
 
 
@@ -69,7 +80,12 @@ def test_the_bundle_is_as_documented_and_names_no_slide_or_path(lab):
     assert manifest["recipe"]["patch_um"] == 64
     assert all(check["error"] <= check["limit"] for check in manifest["parity"])
     head, encoder = (onnx.load(lab.bundle / name).graph for name in ("head.onnx", "encoder.onnx"))
-    assert [port.name for port in (*head.input, *head.output)] == ["features", "bag_logits", "patch_scores", "attention"]
+    assert [port.name for port in (*head.input, *head.output)] == [
+        "features",
+        "bag_logits",
+        "patch_scores",
+        "attention",
+    ]
     assert encoder.input[0].type.tensor_type.elem_type == onnx.TensorProto.UINT8
     for path in (lab.checkpoint, *lab.bundle.iterdir()):
         assert not any(secret in path.read_bytes() for secret in (b"slide_0", b"site-packages", bytes(lab.folder)))
@@ -121,7 +137,9 @@ def test_local_weights_serve_offline_and_other_weights_are_refused(lab, tmp_path
 def test_a_real_vit_matches_its_library_exports_with_external_weights_and_builds(tmp_path, monkeypatch):
     network, recipe = load.load_encoder(EncoderChoice("hf-hub:facebook/dinov2-small", patch_px=112))
     probes = probe_patches(112)[:4]
-    images = (torch.from_numpy(probes).permute(0, 3, 1, 2) / 255 - torch.tensor(recipe.mean)[:, None, None]) / torch.tensor(recipe.std)[:, None, None]
+    images = (
+        torch.from_numpy(probes).permute(0, 3, 1, 2) / 255 - torch.tensor(recipe.mean)[:, None, None]
+    ) / torch.tensor(recipe.std)[:, None, None]
     with torch.no_grad():
         expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(images).pooler_output.numpy()
     monkeypatch.setattr(graphs, "INLINE_BYTES", 1000)
@@ -133,12 +151,21 @@ def test_a_real_vit_matches_its_library_exports_with_external_weights_and_builds
 
 @pytest.mark.parametrize(
     ("name", "millions", "width"),
-    [("gigapath", 1135, 1536), ("uni", 303, 1024), ("uni2", 681, 1536), ("virchow2", 631, 2560), ("h-optimus-0", 1135, 1536)],
+    [
+        ("gigapath", 1135, 1536),
+        ("uni", 303, 1024),
+        ("uni2", 681, 1536),
+        ("virchow2", 631, 2560),
+        ("h-optimus-0", 1135, 1536),
+    ],
 )
 def test_gated_presets_have_their_published_size_and_export(tmp_path, name, millions, width):
     preset = PRESETS[name]
     with torch.device("meta"):
-        assert round(sum(weight.numel() for weight in load.build_timm(preset, pretrained=False).parameters()) / 1e6) == millions
+        assert (
+            round(sum(weight.numel() for weight in load.build_timm(preset, pretrained=False).parameters()) / 1e6)
+            == millions
+        )
     shallow = type(preset)(**vars(preset) | {"arguments": {**preset.arguments, "depth": 1, "init_values": 1.0}})
     network = PatchEncoder(load.build_timm(shallow, pretrained=False), preset).eval().requires_grad_(False)
     probes = probe_patches(preset.patch_px)[:2]
@@ -175,7 +202,9 @@ def test_int8_is_checked_on_other_slides_never_the_default_and_builds(lab, score
         assert default.backend.precision != "int8"
     for backend in ("openvino", "onnxruntime"):
         with Scorer(tmp_path / "m.mil", Runtime(backend, "int8")) as quantised:
-            assert quantised.score(lab.slide(13)).probabilities == pytest.approx(scorer.score(lab.slide(13)).probabilities, abs=0.02)
+            assert quantised.score(lab.slide(13)).probabilities == pytest.approx(
+                scorer.score(lab.slide(13)).probabilities, abs=0.02
+            )
 
     monkeypatch.setitem(export.check_slides.__globals__["PROBABILITY_LIMITS"], "int8", 1e-9)
     monkeypatch.setattr(export, "quantise", lambda exact, out, *_: shutil.copy(tmp_path / "m.mil" / out.name, out))

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import cli, read_csv
 
+from helpers import cli, read_csv
 from mil_engine import Scorer
 from mil_engine.errors import InputError
 from mil_engine.features.discover import find_features
@@ -51,7 +51,10 @@ def test_extraction_skips_finished_slides_and_goes_on_past_bad_ones(lab, tmp_pat
     assert np.array_equal(read(out / "a.h5").features, read(lab.features(1)).features)
 
     before = (out / "a.h5").read_bytes()
-    assert "patch_um 64.0 against 96.0" in cli("mil-train", "extract", slides, "--out", out, *SMALL, "--patch-um", 96, status=2).stderr
+    assert (
+        "patch_um 64.0 against 96.0"
+        in cli("mil-train", "extract", slides, "--out", out, *SMALL, "--patch-um", 96, status=2).stderr
+    )
     assert (out / "a.h5").read_bytes() == before
 
 
@@ -76,7 +79,9 @@ def test_features_of_another_recipe_are_refused_everywhere(lab, scorer, tmp_path
 
 def test_clam_and_trident(shared):
     folder = shared / "data" / "peer_features"
-    (clam,), (trident,) = ([read_features(source) for source in find_features(folder / tool)] for tool in ("clam", "trident"))
+    (clam,), (trident,) = (
+        [read_features(source) for source in find_features(folder / tool)] for tool in ("clam", "trident")
+    )
     assert (clam.features.shape, clam.layout.size, clam.layout.coords[0].tolist()) == ((50, 1024), 256, [320, 838])
     assert (trident.features.shape, trident.layout.size, trident.patch_um) == ((58, 1024), 256, 128)
     assert np.array_equal(read(folder / "clam" / "pt_files" / "cmu-1-small-region.pt").features, clam.features)
@@ -145,7 +150,13 @@ def test_a_model_of_trident_features_scores_slides_once_its_recipe_is_stated(lab
     for number in range(18):
         bag = read(lab.features(number))
         stated = {"patch_size": 64, "patch_size_level0": 64.0, "target_magnification": 10.0}
-        write_h5(tmp_path / "trident" / lab.features(number).name, "features", bag.features.astype(np.float16), bag.layout.coords, stated)
+        write_h5(
+            tmp_path / "trident" / lab.features(number).name,
+            "features",
+            bag.features.astype(np.float16),
+            bag.layout.coords,
+            stated,
+        )
     given = "--labels", lab.folder / "labels.csv", "--config", lab.folder / "quick.toml"
     cli("mil-train", "baseline", "--features", tmp_path / "trident", *given, "--out", tmp_path)
     cli("mil-export", tmp_path / "model.pt", "--out", tmp_path / "m.mil")

@@ -13,10 +13,10 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
-from helpers import cli
-from host_gpu import NATIVE, HostDevice, host_driver
 from onnx import TensorProto, helper
 
+from helpers import cli
+from host_gpu import NATIVE, HostDevice, host_driver
 from mil_engine.backends import ort_cuda
 from mil_engine.bundle import HEAD, Bundle
 from mil_engine.errors import BackendError
@@ -54,7 +54,10 @@ def test_nvjpeg_constants_and_signatures_are_the_headers(tmp_path):
 
 def test_bundle_holds_engines_that_tensorrt_recognises(lab):
     bundle = Bundle.open(lab.bundle)
-    assert {(plan.source, plan.max_rows) for plan in bundle.manifest.plans} == {(HEAD, 200_000), ("encoder.fp16.onnx", 256)}
+    assert {(plan.source, plan.max_rows) for plan in bundle.manifest.plans} == {
+        (HEAD, 200_000),
+        ("encoder.fp16.onnx", 256),
+    }
     for plan in bundle.manifest.plans:
         assert plan.runtime == tensorrt.runtime_name()
         assert bundle.file(plan.file).stat().st_size > 0.4 * bundle.file(plan.source).stat().st_size
@@ -64,14 +67,18 @@ def test_a_profile_warning_stops_the_build(tmp_path):
     ports = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, 4]) for name, rows in (("x", "n"), ("y", 8))]
     node = helper.make_node("TopK", ["x", "k"], ["y", "at"], axis=0)
     graph = helper.make_graph([node], "top", ports[:1], ports[1:], [onnx.numpy_helper.from_array(np.array([8]), "k")])
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10), tmp_path / "top.onnx")
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10), tmp_path / "top.onnx"
+    )
     with pytest.raises(BackendError, match=r"(?i)profile"):
         tensorrt.build_engine(tmp_path / "top.onnx", 100, 1000, None)
 
 
 def test_running_an_engine_uses_only_what_the_real_classes_have(monkeypatch):
     trt, device = tensorrt.library(), HostDevice()
-    runtime, engine, context = (mock.Mock(spec_set=kind) for kind in (trt.Runtime, trt.ICudaEngine, trt.IExecutionContext))
+    runtime, engine, context = (
+        mock.Mock(spec_set=kind) for kind in (trt.Runtime, trt.ICudaEngine, trt.IExecutionContext)
+    )
     runtime.deserialize_cuda_engine.return_value, engine.create_execution_context.return_value = engine, context
     context.update_device_memory_size_for_shapes.return_value = 4096
     monkeypatch.setattr(trt, "Runtime", lambda logger: runtime)
@@ -127,7 +134,9 @@ def test_onnx_runtimes_silent_fall_to_the_cpu_is_an_error(lab, monkeypatch):
 
 @pytest.mark.parametrize("asked", [["--backend", "tensorrt"], ["--backend", "cuda"], []])
 def test_a_gpu_that_is_not_there_is_an_error_not_a_fall_to_the_cpu(lab, tmp_path, asked):
-    done = cli("mil-infer", lab.slide(0), "--model", lab.bundle, "--out", tmp_path / "out", "--device", 99, *asked, status=1)
+    done = cli(
+        "mil-infer", lab.slide(0), "--model", lab.bundle, "--out", tmp_path / "out", "--device", 99, *asked, status=1
+    )
     assert done.stderr.startswith("Error: no backend can run")
     assert not (tmp_path / "out").exists()
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
+
 from helpers import damage_tile, pixels_of, recipe, section_of
 from host_gpu import HostDecoder, HostDevice, Pixelwise, Queued
-from synthetic import draw_tissue, write_svs
-
 from mil_engine.backends.ort import cpu_session, session_options
 from mil_engine.backends.ort_cuda import OrtNetwork
 from mil_engine.errors import OutOfDeviceMemoryError
@@ -14,6 +13,7 @@ from mil_engine.gpu.encoder import GpuEncoder, batch_for
 from mil_engine.gpu.nvrtc import compile_kernels
 from mil_engine.patches import Patches, patches_of
 from mil_engine.slides.slide import open_slide
+from synthetic import draw_tissue, write_svs
 
 
 @pytest.fixture
@@ -25,7 +25,9 @@ def slide(tmp_path, monkeypatch):
 def encoder_for(device, size, batch=8, per_row=0, decoder=None, route="cpu"):
     with device.current():
         network = Queued(device, Pixelwise(device, per_row))
-        encoder = GpuEncoder(device, network, recipe(size, size).model_copy(update={"width": size * size * 3}), decoder, route)
+        encoder = GpuEncoder(
+            device, network, recipe(size, size).model_copy(update={"width": size * size * 3}), decoder, route
+        )
     encoder.batch_size = batch
     return encoder
 
@@ -40,12 +42,16 @@ def test_kernels_compile(capability):
 
 
 @pytest.mark.parametrize("resample", ["bilinear", "bicubic"])
-@pytest.mark.parametrize(("side", "size"), [(256, 224), (257, 224), (263, 224), (512, 224), (180, 224), (96, 96), (483, 256)])
+@pytest.mark.parametrize(
+    ("side", "size"), [(256, 224), (257, 224), (263, 224), (512, 224), (180, 224), (96, 96), (483, 256)]
+)
 def test_kernel_gives_pillows_bytes(tmp_path, side, size, resample):
     noise = np.random.default_rng(0).integers(0, 256, (1100, 1100, 3), np.uint8)
     opened = open_slide(write_svs(tmp_path / "a.svs", noise, tile=240, compression=None))
     corners = np.array([(0, 0), (1, 0), (1, 1)]) * side
-    assert agrees(encoder_for(HostDevice(), size, 2), Patches(opened.tiles(opened.levels[0], side), corners, side, size, resample))
+    assert agrees(
+        encoder_for(HostDevice(), size, 2), Patches(opened.tiles(opened.levels[0], side), corners, side, size, resample)
+    )
 
 
 @pytest.mark.parametrize("eager", [(), (1,), (2,), (1, 2), (0, 1, 2)], ids=str)

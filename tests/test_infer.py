@@ -13,12 +13,11 @@ import numpy as np
 import pytest
 import shapely
 import tifffile
-from helpers import cli, read_csv
 from PIL import Image
 from shapely.geometry import shape
 from sklearn.metrics import roc_auc_score
-from synthetic import GLASS, Lesion, draw_tissue, write_svs
 
+from helpers import cli, read_csv
 from mil_engine import Result, Runtime, Scorer, storage
 from mil_engine.backends import openvino_cpu
 from mil_engine.backends.base import HeadOutputs
@@ -28,13 +27,16 @@ from mil_engine.features.bag import Layout
 from mil_engine.outputs.pictures import BAR_PX
 from mil_engine.outputs.qupath import geojson
 from mil_engine.task import Calibration, Task
+from synthetic import GLASS, Lesion, draw_tissue, write_svs
 
 
 def test_test_slides_get_their_labels_and_lesions(lab, tmp_path):
     done = cli("mil-infer", *map(lab.slide, range(12, 18)), "--model", lab.bundle, "--out", tmp_path, "--json")
     results = [json.loads(line) for line in done.stdout.splitlines()]
     assert [result["label"] for result in results] == ["normal", "tumor"] * 3
-    trained = {row["slide_id"]: float(row["probability_tumor"]) for row in read_csv(lab.folder / "run" / "predictions.csv")}
+    trained = {
+        row["slide_id"]: float(row["probability_tumor"]) for row in read_csv(lab.folder / "run" / "predictions.csv")
+    }
     truth, scores = [], []
     for result in results:
         folder, lesion = tmp_path / result["slide_id"], lab.lesions.get(result["slide_id"])
@@ -68,9 +70,16 @@ def test_a_lesion_in_the_far_corner_of_a_large_slide_is_in_place_in_every_output
     with tifffile.TiffWriter(tmp_path / "large.svs") as tiff:
         for step in (1, 8):
             tile, level = 1024 // step, Image.fromarray(corner).reduce(step)
-            empty, last = (imagecodecs.zlib_encode(np.asarray(each)) for each in (Image.new("RGB", level.size, GLASS), level))
+            empty, last = (
+                imagecodecs.zlib_encode(np.asarray(each)) for each in (Image.new("RGB", level.size, GLASS), level)
+            )
             options = {"tile": (tile, tile), "compression": "zlib", "dtype": "uint8", "metadata": None}
-            tiff.write(iter([empty] * 2399 + [last]), shape=(height // step, width // step, 3), description="Aperio\n|MPP = 1", **options)
+            tiff.write(
+                iter([empty] * 2399 + [last]),
+                shape=(height // step, width // step, 3),
+                description="Aperio\n|MPP = 1",
+                **options,
+            )
     cli("mil-infer", tmp_path / "large.svs", "--model", lab.bundle, "--out", tmp_path, "--ome-tiff")
     centre = pytest.approx([left + lesion.x, top + lesion.y], abs=48)
 
@@ -92,12 +101,17 @@ def test_a_lesion_in_the_far_corner_of_a_large_slide_is_in_place_in_every_output
 
 
 def test_geojson_is_in_qupaths_pixels_and_merges_touching_patches(scorer, lab):
-    layout = Layout(np.array([(1000, 500), (1101, 500), (1000, 601), (1500, 900), (1700, 900)]), 100, 0.5, origin=(900, 400))
+    layout = Layout(
+        np.array([(1000, 500), (1101, 500), (1000, 601), (1500, 900), (1700, 900)]), 100, 0.5, origin=(900, 400)
+    )
     scores = np.array([[0.9], [0.8], [0.7], [0.6], [0.1]], np.float32)
     heads = HeadOutputs(None, scores, np.full(5, 0.2, np.float32), None)
     features = json.loads(geojson(scorer.score(lab.features(13)), layout, ['100% "x"'], heads))["features"]
     assert shape(features[0]["geometry"]).equals(shapely.box(100, 100, 200, 200))
-    assert features[0]["properties"] == {"objectType": "tile", "measurements": {"attention": 0.2, 'score_100% "x"': 0.9}}
+    assert features[0]["properties"] == {
+        "objectType": "tile",
+        "measurements": {"attention": 0.2, 'score_100% "x"': 0.9},
+    }
     areas = sorted(feature["properties"]["measurements"]["area_mm2"] for feature in features[5:])
     assert areas == pytest.approx([0.0025, 0.0075], rel=0.02)
 
@@ -163,7 +177,9 @@ def test_a_full_disk_leaves_nothing_that_looks_finished(lab, scorer, tmp_path, m
 
     with monkeypatch.context() as full:
         full.setattr(storage.os, "fsync", fsync)
-        done = cli("mil-infer", lab.slide(13), "--model", lab.bundle, "--out", tmp_path, "--precision", "fp32", status=1)
+        done = cli(
+            "mil-infer", lab.slide(13), "--model", lab.bundle, "--out", tmp_path, "--precision", "fp32", status=1
+        )
     assert "No space left" in done.stderr
     assert not any((tmp_path / "slide_13").iterdir())
     assert scorer.score(lab.slide(13), tmp_path).label == "tumor"
@@ -172,7 +188,10 @@ def test_a_full_disk_leaves_nothing_that_looks_finished(lab, scorer, tmp_path, m
 def test_the_model_is_found_by_option_then_variable_then_folder(lab, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = cli("mil-infer", lab.slide(12), status=2)
-    assert done.stderr == "Error: model.mil: no model bundle there; make one with `mil-export run/model.pt`, or give --model\n"
+    assert (
+        done.stderr
+        == "Error: model.mil: no model bundle there; make one with `mil-export run/model.pt`, or give --model\n"
+    )
     assert not any(tmp_path.iterdir())
     monkeypatch.setenv("MIL_MODEL", str(lab.bundle))
     assert cli("mil-infer", lab.slide(12)).stdout.startswith("slide_12: normal")
@@ -213,7 +232,9 @@ def test_a_precision_that_fails_its_self_check_is_left_or_refused(lab, tmp_path,
 
 
 def test_nan_on_a_slide_is_never_a_label(lab, scorer, monkeypatch):
-    monkeypatch.setattr(scorer.backend.encoder, "encode", lambda patches, _: np.full((len(patches), 512), np.nan, np.float32))
+    monkeypatch.setattr(
+        scorer.backend.encoder, "encode", lambda patches, _: np.full((len(patches), 512), np.nan, np.float32)
+    )
     result = scorer.score(lab.slide(12))
     assert (result.status, result.label) == ("error", None)
 
@@ -231,11 +252,19 @@ def test_a_slide_of_another_stain_needs_review(lab, scorer, tmp_path):
 
 @pytest.mark.parametrize(
     ("threshold", "probabilities", "label", "close"),
-    [(None, [0.45, 0.55], 1, True), (None, [0.7, 0.3], 0, False), (0.1, [0.89, 0.11], 1, True), (0.1, [0.98, 0.02], 0, False)],
+    [
+        (None, [0.45, 0.55], 1, True),
+        (None, [0.7, 0.3], 0, False),
+        (0.1, [0.89, 0.11], 1, True),
+        (0.1, [0.98, 0.02], 0, False),
+    ],
 )
 def test_nearness_to_the_threshold(threshold, probabilities, label, close):
     calibration = Calibration(bias=[0, 0], threshold=threshold)
-    assert (calibration.decide(np.array(probabilities)), calibration.is_close(np.array(probabilities))) == (label, close)
+    assert (calibration.decide(np.array(probabilities)), calibration.is_close(np.array(probabilities))) == (
+        label,
+        close,
+    )
 
 
 def test_scoring_loads_neither_torch_nor_usage_reporting_and_help_loads_nothing_heavy(lab, tmp_path):
@@ -251,10 +280,21 @@ def test_scoring_loads_neither_torch_nor_usage_reporting_and_help_loads_nothing_
 
 
 def test_mil_bench_reports_each_figure(lab, tmp_path):
-    done = cli("mil-bench", lab.slide(13), "--model", lab.bundle, "--out", tmp_path, "--backend", "onnxruntime", "--repeats", 2)
+    done = cli(
+        "mil-bench", lab.slide(13), "--model", lab.bundle, "--out", tmp_path, "--backend", "onnxruntime", "--repeats", 2
+    )
     (row,) = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert row["patches_per_s"] == pytest.approx(row["patches"] / row["p50_s"])
     assert row["probabilities"]["tumor"] > 0.5
-    assert min(row["cold_start_s"], row["peak_mb"], row["reader_only_per_s"], row["encoder_only_per_s"], *row["heads_s"].values()) > 0
+    assert (
+        min(
+            row["cold_start_s"],
+            row["peak_mb"],
+            row["reader_only_per_s"],
+            row["encoder_only_per_s"],
+            *row["heads_s"].values(),
+        )
+        > 0
+    )
     assert "onnxruntime fp32" in done.stdout
     assert Image.open(tmp_path / "bench.png").width > 500

@@ -10,12 +10,11 @@ import numpy as np
 import openslide
 import pytest
 import tifffile
-from helpers import cli, pixels_of, section_of
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from synthetic import draw_tissue, write_svs
 
+from helpers import cli, pixels_of, section_of
 from mil_engine.errors import InputError
 from mil_engine.features.files import read_features
 from mil_engine.geometry import Level, lay_grid, true_downsample
@@ -25,6 +24,7 @@ from mil_engine.slides.discover import source_of
 from mil_engine.slides.openslide_file import RegionTiles
 from mil_engine.slides.slide import open_slide
 from mil_engine.slides.tiff import TiffTiles
+from synthetic import draw_tissue, write_svs
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
 
@@ -63,7 +63,11 @@ def test_enlarging_by_over_a_quarter_is_refused():
 
 @pytest.mark.parametrize(
     ("full", "size", "tile", "expected"),
-    [((40_003, 30_002), (10_001, 7501), 240, 4), ((17_920, 17_920), (9216, 9216), 512, 2), ((3000, 3000), (1200, 1200), 256, 2.5)],
+    [
+        ((40_003, 30_002), (10_001, 7501), 240, 4),
+        ((17_920, 17_920), (9216, 9216), 512, 2),
+        ((3000, 3000), (1200, 1200), 256, 2.5),
+    ],
 )
 def test_rounding_and_padding_do_not_distort_a_downsample(full, size, tile, expected):
     assert true_downsample(full, size, tile, full[0] / size[0]) == expected
@@ -110,7 +114,9 @@ def test_fast_reader_steps_aside_when_its_colours_differ(tmp_path):
     picture = draw_tissue(0, 512, 512)
     stored = np.asarray(Image.fromarray(picture).convert("YCbCr"))
     corners = [(y, x) for y in (0, 256) for x in (0, 256)]
-    tiles = (imagecodecs.jpeg2k_encode(stored[y : y + 256, x : x + 256], codecformat="j2k", mct=False) for y, x in corners)
+    tiles = (
+        imagecodecs.jpeg2k_encode(stored[y : y + 256, x : x + 256], codecformat="j2k", mct=False) for y, x in corners
+    )
     options = {"shape": picture.shape, "dtype": "uint8", "tile": (256, 256), "compression": 33003, "photometric": "rgb"}
     tifffile.imwrite(tmp_path / "a.svs", tiles, description="Aperio Image Library\n|MPP = 1", metadata=None, **options)
     patches = section_of(tmp_path / "a.svs").patches
@@ -123,7 +129,17 @@ def test_fast_reader_steps_aside_when_its_colours_differ(tmp_path):
 @pytest.mark.parametrize(("scale", "level"), [([], 0), (["--mpp", "0.243", "--downsamples", "1", "2", "4", "32"], 1)])
 def test_mosaic_codecs_equal_openslide(shared, tmp_path, codec, scale, level):
     path = tmp_path / "a.svs"
-    command = [sys.executable, "-B", shared / "tools" / "mosaic.py", "bench", path, "--tissue-mm2", "0.1", "--codec", codec]
+    command = [
+        sys.executable,
+        "-B",
+        shared / "tools" / "mosaic.py",
+        "bench",
+        path,
+        "--tissue-mm2",
+        "0.1",
+        "--codec",
+        codec,
+    ]
     subprocess.run([*command, *scale], check=True)
     section = section_of(path, 128, 224)
     assert isinstance(section.patches.tiles, TiffTiles)

@@ -9,11 +9,11 @@ from contextlib import closing
 
 import httpx2
 import pytest
-import soak
 from fastapi.testclient import TestClient
-from helpers import cli, program, read_csv, wait_for
 from playwright.sync_api import sync_playwright
 
+import soak
+from helpers import cli, program, read_csv, wait_for
 from mil_engine import Result, Scorer
 from mil_engine.scorer import Output
 from mil_engine.service.app import Access, Metrics, create_app
@@ -30,7 +30,9 @@ def slides(tmp_path):
 @pytest.fixture
 def jobs(lab, tmp_path):
     metrics, finished = Metrics(), []
-    with closing(Jobs(Scorer(lab.bundle), Output(tmp_path / "out"), 2, lambda r: (metrics.count(r), finished.append(r)))) as queue:
+    with closing(
+        Jobs(Scorer(lab.bundle), Output(tmp_path / "out"), 2, lambda r: (metrics.count(r), finished.append(r)))
+    ) as queue:
         queue.metrics, queue.finished = metrics, finished
         yield queue
 
@@ -106,7 +108,12 @@ def test_a_full_queue_answers_429(lab, jobs, slides, monkeypatch):
     client = client_of(jobs, slides)
     for name in "abc":
         shutil.copy(lab.slide(12), slides / f"{name}.svs")
-    assert [client.post("/slides", json={"slide": f"{name}.svs"}).status_code for name in "abac"] == [202, 202, 202, 429]
+    assert [client.post("/slides", json={"slide": f"{name}.svs"}).status_code for name in "abac"] == [
+        202,
+        202,
+        202,
+        429,
+    ]
     release.set()
     wait_for(lambda: not jobs.unfinished())
     assert client.post("/slides", json={"slide": "c.svs"}).status_code == 202
@@ -119,14 +126,18 @@ def test_nothing_outside_the_folders_is_read(lab, jobs, slides, tmp_path):
     client = client_of(jobs, slides)
     names = "../private.svs", str(tmp_path / "private.svs"), "link.svs", "absent.svs", "a\0.svs"
     assert [client.post("/slides", json={"slide": name}).status_code for name in names] == [403, 403, 403, 404, 400]
-    assert {client.get(f"/slides/{path}").status_code for path in ("%2e%2e/result.json", "..%2f/result.json", "%2e%2e")} == {404}
+    assert {
+        client.get(f"/slides/{path}").status_code for path in ("%2e%2e/result.json", "..%2f/result.json", "%2e%2e")
+    } == {404}
     assert settle(Watcher([slides], jobs, 0, confined=True)) == []
 
 
 def test_host_origin_and_token(jobs, slides, lab):
     client = client_of(jobs, slides)
     assert client.get("/", headers={"Host": "elsewhere.example"}).status_code == 400
-    assert client.post("/slides", json={"slide": "a"}, headers={"Origin": "http://elsewhere.example"}).status_code == 403
+    assert (
+        client.post("/slides", json={"slide": "a"}, headers={"Origin": "http://elsewhere.example"}).status_code == 403
+    )
     assert client.get("/", headers={"Origin": "null"}).status_code == 403
     assert client.get("/", headers={"Origin": "http://127.0.0.1"}).status_code == 200
     assert client.post("/slides", content=b"x" * 20_000).status_code == 413
@@ -144,8 +155,21 @@ def test_worklist_and_report_in_a_browser(lab, slides, tmp_path):
     name = "<b>case 7"
     shutil.copy(lab.slide(13), slides / f"{name}.svs")
     (slides / "broken.svs").write_bytes(b"x")
-    command = [program("mil-serve"), "--model", lab.bundle, "--slides", slides, "--out", tmp_path / "out", "--port", "0"]
-    with subprocess.Popen([*command, "--watch", "--settle", "0.1"], stderr=subprocess.PIPE, text=True) as server, sync_playwright() as tool:
+    command = [
+        program("mil-serve"),
+        "--model",
+        lab.bundle,
+        "--slides",
+        slides,
+        "--out",
+        tmp_path / "out",
+        "--port",
+        "0",
+    ]
+    with (
+        subprocess.Popen([*command, "--watch", "--settle", "0.1"], stderr=subprocess.PIPE, text=True) as server,
+        sync_playwright() as tool,
+    ):
         try:
             address = next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
             wait_for(lambda: Result.stored(tmp_path / "out" / name) and Result.stored(tmp_path / "out" / "broken"))
@@ -167,7 +191,9 @@ def test_worklist_and_report_in_a_browser(lab, slides, tmp_path):
             page.click("#zoom-in")
             page.mouse.move(600, 400)
             page.mouse.wheel(0, -100)
-            wait_for(lambda: page.locator("#scores").bounding_box()["width"] == pytest.approx(1.5 * 1.25 * fitted["width"]))
+            wait_for(
+                lambda: page.locator("#scores").bounding_box()["width"] == pytest.approx(1.5 * 1.25 * fitted["width"])
+            )
             before = page.locator("#scores").bounding_box()["x"]
             page.mouse.down()
             page.mouse.move(650, 400)

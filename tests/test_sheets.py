@@ -17,7 +17,12 @@ from mil_train.cohort.splits import deal, divide, hide_labels
 from mil_train.config import resolve
 
 CLEAN = "slide_id,case_id,label,split\n007,p1,Tumor,train\nZoë 1.2,p2,normal,train\nc,p3,,train\nd,p4,Tumor,test\n"
-EXPECTED = [("007", "p1", "Tumor", "train"), ("Zoë 1.2", "p2", "normal", "train"), ("c", "p3", "", "train"), ("d", "p4", "Tumor", "test")]
+EXPECTED = [
+    ("007", "p1", "Tumor", "train"),
+    ("Zoë 1.2", "p2", "normal", "train"),
+    ("c", "p3", "", "train"),
+    ("d", "p4", "Tumor", "test"),
+]
 BINARY = Task(classes=["normal", "tumor"], has_negative=True)
 
 
@@ -57,7 +62,11 @@ def test_xlsx(tmp_path):
     for row in (["Cohort"], [], ["Slide ID", "Label"], ["007", 1.0], [12, 0], ["c", None]):
         sheet.append(row)
     book.save(tmp_path / "a.xlsx")
-    assert [(row.slide_id, row.label) for row in read_sheets(Sheets(tmp_path / "a.xlsx"))] == [("007", "1"), ("12", "0"), ("c", "")]
+    assert [(row.slide_id, row.label) for row in read_sheets(Sheets(tmp_path / "a.xlsx"))] == [
+        ("007", "1"),
+        ("12", "0"),
+        ("c", ""),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +97,10 @@ def test_classes(tmp_path, labels, classes, has_negative):
         ("patient,label\na,1", "--slide-column"),
         ("", "empty"),
         ("slide_id,label\nTCGA-AB-0001-01Z,a\n" + "x" * 200_000, "not a readable table"),
-        ("slide_id,label,split\nTCGA-AB-0001-01Z,a,train\nTCGA-AB-0001-11A,b,test", "patient TCGA-AB-0001 is in two splits"),
+        (
+            "slide_id,label,split\nTCGA-AB-0001-01Z,a,train\nTCGA-AB-0001-11A,b,test",
+            "patient TCGA-AB-0001 is in two splits",
+        ),
     ],
     ids=lambda value: value[-30:],
 )
@@ -131,7 +143,9 @@ def test_published_sheets(shared):
     name = "Breast_MRI_001_left"
     assert first("two_table_clinical.csv", slide_table=folder / "two_table_slides.csv") == (name, name, "1", None)
     rows = read_sheets(Sheets(folder / "transmil_fold0.csv"))
-    assert {(row.split, row.label) for row in rows} == {(split, label) for split in ("train", "val", "test") for label in "01"}
+    assert {(row.split, row.label) for row in rows} == {
+        (split, label) for split in ("train", "val", "test") for label in "01"
+    }
 
 
 def cohort(labels_by_patient):

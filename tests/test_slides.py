@@ -5,15 +5,15 @@ import shutil
 import numpy as np
 import pytest
 import tifffile
-from helpers import cli, damage_tile, pixels_of, read_csv, section_of
 from PIL import Image, ImageDraw
-from synthetic import GLASS, draw_tissue, write_svs
 
+from helpers import cli, damage_tile, pixels_of, read_csv, section_of
 from mil_engine import Runtime, Scorer, SlideOptions
 from mil_engine.errors import DamagedTileError, InputError, NoTissueError, UsageError
 from mil_engine.slides.discover import find_slides, strip_suffixes, take_shard
 from mil_engine.slides.openslide_file import RegionTiles
 from mil_engine.slides.slide import open_slide
+from synthetic import GLASS, draw_tissue, write_svs
 
 TISSUE = draw_tissue(0, 1024, 768)
 
@@ -55,7 +55,10 @@ def test_real_conversions_show_the_same_tissue(shared):
     original = section_of(folder / "cmu-1-small-region.svs", 128, 224).patches
     (series,) = find_slides([folder / "dicom_series"])
     assert series.slide_id == "dicom_series"
-    for path, tolerance in ((series.path, 0.5), *((folder / f"CMU-1-Small-Region.{c}.tiff", 8) for c in ("jpeg", "webp"))):
+    for path, tolerance in (
+        (series.path, 0.5),
+        *((folder / f"CMU-1-Small-Region.{c}.tiff", 8) for c in ("jpeg", "webp")),
+    ):
         other = section_of(path, 128, 224, mpp=0.499).patches
         mine, theirs = np.nonzero((original.corners[:, None] == other.corners).all(axis=2))
         assert len(mine) >= max(len(original), len(other)) - 2
@@ -94,9 +97,15 @@ def test_mpp_fills_gaps_and_only_force_mpp_overrides(tmp_path):
 
 def test_scale_is_read_however_it_is_written(tmp_path):
     write_svs(tmp_path / "a.svs", TISSUE, description="Aperio Image Library\n|User = Zoë 山田|MPP = 0,4990")
-    tifffile.imwrite(tmp_path / "b.tif", TISSUE, tile=(256, 256), resolution=((10**7, 499),) * 2, resolutionunit="CENTIMETER")
-    tifffile.imwrite(tmp_path / "c.ome.tif", TISSUE, tile=(256, 256), metadata={"PhysicalSizeX": 0.499, "PhysicalSizeY": 0.499})
-    tifffile.imwrite(tmp_path / "strips.tif", TISSUE, rowsperstrip=50, resolution=(25_400 / 0.499,) * 2, compression="lzw")
+    tifffile.imwrite(
+        tmp_path / "b.tif", TISSUE, tile=(256, 256), resolution=((10**7, 499),) * 2, resolutionunit="CENTIMETER"
+    )
+    tifffile.imwrite(
+        tmp_path / "c.ome.tif", TISSUE, tile=(256, 256), metadata={"PhysicalSizeX": 0.499, "PhysicalSizeY": 0.499}
+    )
+    tifffile.imwrite(
+        tmp_path / "strips.tif", TISSUE, rowsperstrip=50, resolution=(25_400 / 0.499,) * 2, compression="lzw"
+    )
     sections = [section_of(path) for path in sorted(tmp_path.iterdir())]
     assert [section.mpp for section in sections] == pytest.approx([0.499] * 4, rel=1e-4)
     assert all(np.array_equal(pixels_of(sections[1].patches), pixels_of(section.patches)) for section in sections[2:])
@@ -155,7 +164,13 @@ def test_openslide_reads_on_after_a_damaged_tile(tmp_path):
 
 def test_a_batch_goes_on_past_bad_files(tmp_path, lab):
     good = lab.slide(12).read_bytes()
-    files = {"cut.svs": good[: len(good) // 2], "short.svs": good[:-50], "empty.svs": b"", "text.tif": b"hello", "x.dcm": b"0"}
+    files = {
+        "cut.svs": good[: len(good) // 2],
+        "short.svs": good[:-50],
+        "empty.svs": b"",
+        "text.tif": b"hello",
+        "x.dcm": b"0",
+    }
     for name, content in (files | {"Géant 1.2.SVS": good, "._junk.svs": b""}).items():
         (tmp_path / name).write_bytes(content)
     write_svs(tmp_path / "blank.svs", glass())
@@ -203,7 +218,12 @@ def test_pen_and_coverslip_edges_are_left_out_and_reported(tmp_path, ink):
 
 
 def test_oversized_slides_are_refused_before_reading(tmp_path):
-    options = {"dtype": "uint8", "description": "Aperio Image Library\n|MPP = 1", "metadata": None, "compression": "zlib"}
+    options = {
+        "dtype": "uint8",
+        "description": "Aperio Image Library\n|MPP = 1",
+        "metadata": None,
+        "compression": "zlib",
+    }
     tifffile.imwrite(tmp_path / "wide.svs", iter([b"x"] * 2344), shape=(256, 600_000, 3), tile=(256, 256), **options)
     tifffile.imwrite(tmp_path / "tile.svs", iter([b"x"]), shape=(8192, 8192, 3), tile=(8192, 8192), **options)
     for name in ("wide.svs", "tile.svs"):
@@ -215,7 +235,14 @@ def test_label_images_reach_no_output(tmp_path, scorer):
     path = write_svs(tmp_path / "a.svs", TISSUE)
     scorer.score(path, tmp_path / "without")
     label = np.full((192, 256, 3), (0, 255, 0), np.uint8)
-    tifffile.imwrite(path, label, append="force", description="Aperio Image Library\nlabel 256x192 Jane", metadata=None, subfiletype=1)
+    tifffile.imwrite(
+        path,
+        label,
+        append="force",
+        description="Aperio Image Library\nlabel 256x192 Jane",
+        metadata=None,
+        subfiletype=1,
+    )
     scorer.score(path, tmp_path / "with")
     for name in ("heatmap.png", "thumbnail.jpg", "patches.geojson"):
         assert (tmp_path / "with" / "a" / name).read_bytes() == (tmp_path / "without" / "a" / name).read_bytes()

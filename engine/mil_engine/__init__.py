@@ -11,7 +11,13 @@ if TYPE_CHECKING:
     from mil_engine.slides.slide import SlideOptions
 
 __all__ = ["MilError", "Result", "Runtime", "Scorer", "SlideOptions"]
-_HOMES = {"MilError": "errors", "Result": "result", "Runtime": "backends.base", "Scorer": "scorer", "SlideOptions": "slides.slide"}
+_HOMES = {
+    "MilError": "errors",
+    "Result": "result",
+    "Runtime": "backends.base",
+    "Scorer": "scorer",
+    "SlideOptions": "slides.slide",
+}
 
 
 def __getattr__(name: str) -> object:

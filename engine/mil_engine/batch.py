@@ -48,7 +48,9 @@ def score_batch(
 
     try:
         everywhere = [replace(source, path=source.path.absolute()) for source in sources]
-        for _, result in spread(ray_address, start, everywhere, runtime.backend in ("auto", "tensorrt", "cuda"), give_up):
+        for _, result in spread(
+            ray_address, start, everywhere, runtime.backend in ("auto", "tensorrt", "cuda"), give_up
+        ):
             yield result
     finally:
         ResultsTable(output.folder).refresh()

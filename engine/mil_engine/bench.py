@@ -86,7 +86,10 @@ def _measure(trial: Trial, launched: float) -> dict[str, Any]:
             if result.status != "ok":
                 raise InputError(result.message)
         peak = peak_megabytes()
-        section, encoder = open_section(source.path, scorer.bundle.recipe, trial.options, Seconds()), scorer.backend.encoder
+        section, encoder = (
+            open_section(source.path, scorer.bundle.recipe, trial.options, Seconds()),
+            scorer.backend.encoder,
+        )
         assert isinstance(encoder, HostEncoder | GpuEncoder)
         with closing(section.slide):
             sample = replace(section.patches, corners=section.patches.corners[:2000])
@@ -94,7 +97,9 @@ def _measure(trial: Trial, launched: float) -> dict[str, Any]:
         heads = {}
         for size in BAG_SIZES:
             bag = np.random.default_rng(0).random((size, scorer.bundle.recipe.width), np.float32)
-            heads[size] = float(np.median([seconds_of(lambda bag=bag: scorer.backend.heads.run(bag)) for _ in range(3)]))  # type: ignore[misc]
+            heads[size] = float(
+                np.median([seconds_of(lambda bag=bag: scorer.backend.heads.run(bag)) for _ in range(3)])
+            )  # type: ignore[misc]
     p50, p95 = np.percentile(latencies, [50, 95]).tolist()
     return {
         **result.model_dump(include={"backend", "precision", "device", "patches", "probabilities"}),
@@ -115,7 +120,9 @@ def usable_runtimes(bundle: Bundle, asked: Runtime) -> list[Runtime]:
         replace(asked, backend=found.backend, precision=precision)
         for found in survey(asked)
         for precision in found.precisions
-        if asked.backend in ("auto", found.backend) and asked.precision in (None, precision) and precision in bundle.manifest.precisions
+        if asked.backend in ("auto", found.backend)
+        and asked.precision in (None, precision)
+        and precision in bundle.manifest.precisions
     ]
 
 
@@ -123,7 +130,9 @@ def run_trial(trial: Trial) -> dict[str, Any]:
     """A new process makes the cold start and the peak memory this trial's own. Caches are filled beforehand."""
     Scorer(trial.model, trial.runtime).close()
     request = json.dumps(asdict(trial) | {"launched": time.time()})
-    done = subprocess.run([sys.executable, "-P", "-m", __name__], input=request, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", __name__], input=request, capture_output=True, text=True, check=False
+    )
     if done.returncode:
         raise MilError((done.stderr.strip() or f"it ended with status {done.returncode}").splitlines()[-1])
     measured: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])

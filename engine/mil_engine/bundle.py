@@ -91,7 +91,9 @@ class Bundle:
         folder = Path(folder or os.environ.get("MIL_MODEL") or "model.mil")
         path = folder / MANIFEST
         if not path.is_file():
-            raise UsageError(f"{folder}: no model bundle there; make one with `mil-export run/model.pt`, or give --model")
+            raise UsageError(
+                f"{folder}: no model bundle there; make one with `mil-export run/model.pt`, or give --model"
+            )
         try:
             content = dict(json.loads(path.read_bytes()))
             require_version(content.get("format_version"), FORMAT_VERSION, path, ModelError)

@@ -18,7 +18,9 @@ def require_fit(bag: Bag, manifest: Manifest) -> list[str]:
     if bag.features.shape[1] != width:
         raise InputError(f"it has {bag.features.shape[1]} features a patch, and the model takes {width}; {remedy}")
     if recipe and bag.recipe and bag.recipe != recipe:
-        raise InputError(f"its features are of another recipe than the model's ({bag.recipe.differences(recipe)}); {remedy}")
+        raise InputError(
+            f"its features are of another recipe than the model's ({bag.recipe.differences(recipe)}); {remedy}"
+        )
     if recipe and bag.patch_um and abs(bag.patch_um / recipe.patch_um - 1) > PATCH_UM_SLACK:
         raise InputError(f"its patches are {bag.patch_um:g} µm, and the model's {recipe.patch_um:g} µm; {remedy}")
     if recipe and not bag.recipe and not manifest.recipe_stated:

@@ -37,7 +37,9 @@ def read_overview(slide: SlideFile, grid: Grid, damage_allowed: bool) -> Overvie
     side = size * factor
     corners = np.array([(x, y) for y in range(0, level.height, side) for x in range(0, level.width, side)])
     blocks = Patches(slide.tiles(level, side), corners, side, size, "box")
-    width, height = (min(have, whole / level.downsample) for have, whole in ((level.width, full.width), (level.height, full.height)))
+    width, height = (
+        min(have, whole / level.downsample) for have, whole in ((level.width, full.width), (level.height, full.height))
+    )
     image = Image.new("RGB", (max(1, int(width / factor)), max(1, int(height / factor))))
     for corner, (block,) in zip((corners // factor).tolist(), read_batches(blocks, 1), strict=True):
         image.paste(Image.fromarray(block), tuple(corner))

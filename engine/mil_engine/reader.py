@@ -59,7 +59,11 @@ def _jobs(patches: Patches, batch_size: int) -> Iterator[tuple[slice, Decoded, r
         needed = set(of_patch[batch].ravel().tolist())
         own = range(own.stop, max(own.stop, max(needed) + 1))
         held.update((number, Future()) for number in own)
-        yield batch, {number: held.pop(number) if last_use[number] < batch.stop else held[number] for number in needed}, own
+        yield (
+            batch,
+            {number: held.pop(number) if last_use[number] < batch.stop else held[number] for number in needed},
+            own,
+        )
 
 
 def read_batches(patches: Patches, batch_size: int, threads: int | None = None) -> Generator[Pixels]:

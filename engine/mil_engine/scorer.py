@@ -130,7 +130,9 @@ class Scorer:
             try:
                 return write_outputs(output.folder / source.slide_id, result, evidence, seconds, output.ome_tiff)
             except OSError as error:
-                return self.failure(source, MilError(f"cannot write to {output.folder} ({error.strerror}); check its space and rights"))
+                return self.failure(
+                    source, MilError(f"cannot write to {output.folder} ({error.strerror}); check its space and rights")
+                )
 
     def _infer(
         self, source: Source, blank: Result, seconds: Seconds, opened: ExitStack, progress: Progress
@@ -184,5 +186,9 @@ class Scorer:
 def _is_current(earlier: Result, now: Result, output: Output) -> bool:
     """Failures are always tried again."""
     wants_more = output.ome_tiff and not (output.folder / now.slide_id / "heatmap.ome.tif").exists()
-    unchanged = (earlier.slide_id, earlier.model_hash, earlier.input_hash) == (now.slide_id, now.model_hash, now.input_hash)
+    unchanged = (earlier.slide_id, earlier.model_hash, earlier.input_hash) == (
+        now.slide_id,
+        now.model_hash,
+        now.input_hash,
+    )
     return unchanged and earlier.status != "error" and not output.redo and not wants_more

@@ -31,7 +31,9 @@ def check(what: str, error: float, limit: float) -> Check:
 
 def failure(checks: Sequence[Check]) -> str:
     """The first check that failed, in words; empty if none did."""
-    return next((f"{each.what}: off by {each.error:.3g}, over {each.limit:g}" for each in checks if each.error > each.limit), "")
+    return next(
+        (f"{each.what}: off by {each.error:.3g}, over {each.limit:g}" for each in checks if each.error > each.limit), ""
+    )
 
 
 def require(checks: Sequence[Check], remedy: str) -> list[Check]:
@@ -60,7 +62,9 @@ def check_head(checkpoint: Checkpoint, graph: Path, sizes: Sequence[int] = BAG_S
 
 
 def check_features(what: str, found: Floats, reference: Floats, precision: Precision) -> Check:
-    return check(f"{what} against fp32 on generated patches", feature_error(found, reference), FEATURE_LIMITS[precision])
+    return check(
+        f"{what} against fp32 on generated patches", feature_error(found, reference), FEATURE_LIMITS[precision]
+    )
 
 
 def check_encoder(graph: Path, probes: Pixels, reference: Floats, precision: Precision) -> Check:
@@ -74,7 +78,9 @@ def check_slides(bundle: Bundle, precision: Precision, slides: Sequence[Source],
     """Score `slides` as `mil-infer` would, in `precision` and in fp32. Raises `BackendError` if nothing here runs it."""
     calibration, probability_errors, score_errors = bundle.manifest.calibration, [], []
     with ExitStack() as stack:
-        backends = [stack.enter_context(closing(start_backend(bundle, Runtime(precision=each)))) for each in (precision, "fp32")]
+        backends = [
+            stack.enter_context(closing(start_backend(bundle, Runtime(precision=each)))) for each in (precision, "fp32")
+        ]
         for source in slides:
             outputs = []
             try:
@@ -82,14 +88,19 @@ def check_slides(bundle: Bundle, precision: Precision, slides: Sequence[Source],
                 with closing(section.slide):
                     for backend in backends:
                         assert backend.encoder
-                        outputs.append(backend.heads.run(encode_section(section, backend.encoder, options, no_progress).features))
+                        outputs.append(
+                            backend.heads.run(encode_section(section, backend.encoder, options, no_progress).features)
+                        )
             except InputError as error:
                 raise InputError(f"{source.path}: {error}") from error
             reduced, exact = outputs
             difference = calibration.probabilities(reduced.bag_logits) - calibration.probabilities(exact.bag_logits)
             probability_errors.append(np.abs(difference).max())
             score_errors.append(np.abs(reduced.patch_scores - exact.patch_scores).mean())
-    where, limit = f"{precision} on {backends[0].name} against fp32 on {len(slides)} slides", PROBABILITY_LIMITS[precision]
+    where, limit = (
+        f"{precision} on {backends[0].name} against fp32 on {len(slides)} slides",
+        PROBABILITY_LIMITS[precision],
+    )
     return [
         check(f"{where}, worst probability", np.max(probability_errors), limit),
         check(f"{where}, worst slide's mean patch score error", np.max(score_errors), limit),

@@ -18,9 +18,13 @@ if TYPE_CHECKING:
 @click.argument("model", type=shared.PATH)
 @click.option("--out", type=shared.PATH, default="model.mil", show_default=True, help="The bundle to write.")
 @click.option("--trt", is_flag=True, help="Also build TensorRT engines.")
-@click.option("--precision", **shared.precision_option(shared.PRECISIONS, "Beside fp32. auto: each 16-bit type that passes."))
+@click.option(
+    "--precision", **shared.precision_option(shared.PRECISIONS, "Beside fp32. auto: each 16-bit type that passes.")
+)
 @click.option("--calibrate", type=shared.PATH, metavar="SLIDE_DIR", help="Slides to calibrate int8 on.")
-@click.option("--check-slides", type=shared.PATH, metavar="SLIDE_DIR", help="Slides on which reduced precisions must match fp32.")
+@click.option(
+    "--check-slides", type=shared.PATH, metavar="SLIDE_DIR", help="Slides on which reduced precisions must match fp32."
+)
 @click.option("--encoder", metavar="NAME", help="The encoder behind another tool's features.")
 @click.option("--patch-um", type=shared.Positive(), help="Their patches' side in µm.")
 @click.option("--patch-px", type=shared.PATCH_PX, help="Their patches' side in pixels, as the encoder saw them.")

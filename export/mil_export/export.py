@@ -69,7 +69,9 @@ def _encoder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[PatchEncod
     if trained and recipe != trained:
         raise ModelError(f"this {name} is not the one trained with ({recipe.differences(trained)}); give its --weights")
     if recipe.width != checkpoint.about.width:
-        raise ModelError(f"{name} gives {recipe.width} features and the model takes {checkpoint.about.width}; check --encoder")
+        raise ModelError(
+            f"{name} gives {recipe.width} features and the model takes {checkpoint.about.width}; check --encoder"
+        )
     return network, recipe
 
 
@@ -80,7 +82,9 @@ def _slides(options: ExportOptions) -> tuple[list[Source], list[Source]]:
     checked = find_slides([options.check_slides]) if options.check_slides else []
     if not options.calibrate:
         return [], checked
-    calibration = [source for source in find_slides([options.calibrate]) if source.slide_id not in {s.slide_id for s in checked}]
+    calibration = [
+        source for source in find_slides([options.calibrate]) if source.slide_id not in {s.slide_id for s in checked}
+    ]
     if not checked:
         order = np.random.default_rng(0).permutation(len(calibration))
         calibration, checked = [calibration[i] for i in order[::2]], [calibration[i] for i in order[1::2]]
@@ -95,7 +99,9 @@ def _tensorrt_target() -> Device | None:
     except BackendError as error:
         if tensorrt.builds_without_gpu():
             return None
-        raise BackendError(f"--trt needs the GPU here ({error}); leave it out, and mil-infer builds engines itself") from error
+        raise BackendError(
+            f"--trt needs the GPU here ({error}); leave it out, and mil-infer builds engines itself"
+        ) from error
 
 
 class _Draft:
@@ -189,7 +195,9 @@ def export(model: Path, out: Path, options: ExportOptions | None = None) -> Mani
         probes = probe_patches(recipe.patch_px) if recipe else np.empty(0, np.uint8)
         features = network(torch.from_numpy(probes)) if network else torch.from_numpy(typical_bag(checkpoint, COUNT))
         reference = features.numpy()
-        np.savez(folder / PROBES, patches=probes, features=reference, bag_logits=checkpoint.ensemble(features)[0].numpy())
+        np.savez(
+            folder / PROBES, patches=probes, features=reference, bag_logits=checkpoint.ensemble(features)[0].numpy()
+        )
         if network and recipe:
             log.info("Exporting the encoder")
             exact = folder / encoder_file("fp32")
@@ -206,7 +214,11 @@ def export(model: Path, out: Path, options: ExportOptions | None = None) -> Mani
                         checks.append(check_encoder(folder / encoder_file(precision), probes, reference, precision))
                     draft.admit(precision, checks, checked_slides, options)
             if calibration_slides:
-                log.info("Calibrating int8 on %d slides, to be checked on %d others", len(calibration_slides), len(checked_slides))
+                log.info(
+                    "Calibrating int8 on %d slides, to be checked on %d others",
+                    len(calibration_slides),
+                    len(checked_slides),
+                )
                 quantised = folder / encoder_file("int8")
                 quantise(exact, quantised, recipe, calibration_slides, options.slides)
                 draft.admit("int8", [check_encoder(quantised, probes, reference, "int8")], checked_slides, options)

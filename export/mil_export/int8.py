@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from mil_engine.arrays import Pixels
+from mil_engine.arrays import Floats, Pixels
 from mil_engine.backends.base import ENCODER_INPUT, ENCODER_OUTPUT
 from mil_engine.backends.ort import OrtEncoder
 from mil_engine.errors import InputError
@@ -20,7 +20,12 @@ from mil_engine.recipe import Recipe
 from mil_engine.slides.discover import Source
 from mil_engine.slides.slide import SlideOptions
 
-PATCHES = 512
+# isort: split
+# After the engine's backend, which switches ONNX Runtime's telemetry off before it loads.
+from onnxruntime.quantization import CalibrationDataReader, quantize_static
+
+PATCHES, RANGE_PATCHES, RANGE_BATCH = 512, 128, 4
+X_RR = True
 
 
 def sample_patches(recipe: Recipe, slides: Sequence[Source], options: SlideOptions) -> Pixels:
@@ -35,3 +40,48 @@ def sample_patches(recipe: Recipe, slides: Sequence[Source], options: SlideOptio
             patches = replace(section.patches, corners=section.patches.corners[chosen])
             batches.append(np.concatenate(list(read_batches(patches, 8)))[~patches.damaged()])
     return rng.permutation(np.concatenate(batches))
+
+
+class _Reader(CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, patches: Pixels) -> None:
+        self._batches = ({ENCODER_INPUT: patches[at : at + RANGE_BATCH]} for at in range(0, len(patches), RANGE_BATCH))
+
+    def get_next(self) -> dict[str, Pixels] | None:
+        return next(self._batches, None)
+
+
+def _correct(path: Path, found: Floats, exact: Floats) -> None:
+    """Append the line through each feature that best restores fp32's. Most of int8's error is such a bias."""
+    spread = found.var(axis=0)
+    prior = 0.1 * spread.mean()  # holds the slope near 1 for a feature that the sample hardly moves
+    slope = (((found - found.mean(axis=0)) * exact).mean(axis=0) + prior) / (spread + prior)
+    offset = exact.mean(axis=0) - slope * found.mean(axis=0)
+    model = onnx.load(path, load_external_data=False)
+    (last,) = (node for node in model.graph.node if ENCODER_OUTPUT in node.output)
+    last.output[0] = "uncorrected"
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (slope, offset), ("slope", "offset")))
+    model.graph.node.append(onnx.helper.make_node("Mul", ["uncorrected", "slope"], ["sloped"]))
+    model.graph.node.append(onnx.helper.make_node("Add", ["sloped", "offset"], [ENCODER_OUTPUT]))
+    onnx.save(model, path)
+
+
+def quantise(exact: Path, out: Path, recipe: Recipe, slides: Sequence[Source], options: SlideOptions) -> None:
+    """Write the int8 form of the graph `exact`, fitted to patches of `slides`."""
+    patches = sample_patches(recipe, slides, options)
+    logging.getLogger().addFilter(lambda record: "onnxruntime" not in record.pathname)  # it advises the root logger
+    quantize_static(
+        exact,
+        out,
+        _Reader(patches[:RANGE_PATCHES]),
+        op_types_to_quantize=["Conv", "MatMul", "Gemm", "Relu", "Add", "MaxPool"],
+        per_channel=True,
+        reduce_range=X_RR,
+        use_external_data_format=exact.with_name(f"{exact.name}.data").exists(),
+        extra_options={
+            "ActivationSymmetric": True,
+            "QuantizeBias": False,
+            "CalibMovingAverage": True,
+            "CalibMovingAverageConstant": 0.1,
+        },
+    )
+    _correct(out, *(OrtEncoder(graph).encode(patches_of(patches)) for graph in (out, exact)))

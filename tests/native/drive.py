@@ -4,9 +4,9 @@ import sys
 
 import numpy as np
 import pytest
+
 from helpers import pixels_of, recipe, section_of
 from host_gpu import Pixelwise
-
 from mil_engine.errors import BackendError, OutOfDeviceMemoryError
 from mil_engine.gpu.device import Buffer, open_device
 from mil_engine.gpu.encoder import GpuEncoder
@@ -27,7 +27,10 @@ with device.current():
     with pytest.raises(OutOfDeviceMemoryError):
         device.allocate(1 << 40)
     stream, buffer = device.stream(), Buffer(device)
-    source, target = Buffer(device).fill(np.arange(4, dtype=np.float32), stream), buffer.fill(np.zeros(4, np.float32), stream)
+    source, target = (
+        Buffer(device).fill(np.arange(4, dtype=np.float32), stream),
+        buffer.fill(np.zeros(4, np.float32), stream),
+    )
     replay = device.capture(stream, lambda: device.copy(target.address, source.address, 16, stream))
     assert not np.asarray(target).any()
     replay()

@@ -16,7 +16,9 @@ def calibrate(logits: Floats, labels: Ints, task: Task, target_sensitivity: floa
     counts = np.bincount(labels, minlength=classes)
     if not counts.all():
         if target_sensitivity:
-            raise CohortError("--target-sensitivity needs validation slides of every class; mark some `val` in the sheet")
+            raise CohortError(
+                "--target-sensitivity needs validation slides of every class; mark some `val` in the sheet"
+            )
         return Calibration(bias=[0.0] * classes)
     # Platt's soft targets keep the scale finite when a few validation slides separate perfectly.
     doubt = 1 / (counts[labels, None] + 2)

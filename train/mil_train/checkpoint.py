@@ -65,5 +65,7 @@ class Checkpoint:
         except MilError:
             raise
         except Exception as error:  # parsers of a damaged file fail in any way
-            raise ModelError(f"{path}: not a SlideMIL checkpoint ({first_line(error)}); give mil-train's model.pt") from error
+            raise ModelError(
+                f"{path}: not a SlideMIL checkpoint ({first_line(error)}); give mil-train's model.pt"
+            ) from error
         return cls(about, Ensemble(members).eval().requires_grad_(False))

@@ -28,9 +28,15 @@ METHODS = {
 encoder_options = shared.group(
     "encoder",
     shared.late("mil_train.encoders.choice:EncoderChoice"),
-    (["--encoder", "name"], {"default": "resnet50", "show_default": True, "help": "A preset, timm:NAME, hf-hub:ID or a bundle."}),
+    (
+        ["--encoder", "name"],
+        {"default": "resnet50", "show_default": True, "help": "A preset, timm:NAME, hf-hub:ID or a bundle."},
+    ),
     (["--patch-um"], {"type": shared.Positive(), "help": "A patch's side in µm. Default: 128."}),
-    (["--patch-px"], {"type": shared.PATCH_PX, "help": "A patch's side as the encoder sees it. Default: the encoder's own."}),
+    (
+        ["--patch-px"],
+        {"type": shared.PATCH_PX, "help": "A patch's side as the encoder sees it. Default: the encoder's own."},
+    ),
     (["--weights"], shared.WEIGHTS),
     (["--precision"], shared.precision_option(shared.PRECISIONS, "auto: the fastest that matches fp32.")),
     (["--device"], shared.DEVICE),
@@ -38,17 +44,32 @@ encoder_options = shared.group(
 sheet_options = shared.group(
     "sheets",
     shared.late("mil_train.cohort.sheet:Sheets"),
-    (["--labels"], {"type": shared.PATH, "required": True, "help": "CSV or xlsx: slide_id, label, and perhaps case_id and split."}),
-    (["--slide-table"], {"type": shared.PATH, "help": "Slides and their patients, when --labels has a row per patient."}),
+    (
+        ["--labels"],
+        {"type": shared.PATH, "required": True, "help": "CSV or xlsx: slide_id, label, and perhaps case_id and split."},
+    ),
+    (
+        ["--slide-table"],
+        {"type": shared.PATH, "help": "Slides and their patients, when --labels has a row per patient."},
+    ),
     (["--splits"], {"type": shared.PATH, "help": "A file with train, val and test columns of slide ids."}),
-    *(([f"--{name}-column"], {"metavar": "NAME", "help": f"The {name} column, if it cannot be told."}) for name in ("slide", "label", "case")),
+    *(
+        ([f"--{name}-column"], {"metavar": "NAME", "help": f"The {name} column, if it cannot be told."})
+        for name in ("slide", "label", "case")
+    ),
 )
 annotation_options = shared.group(
     "annotations",
     shared.late("mil_train.evaluation.annotations:Annotations"),
     (["--annotations", "folder"], {"type": shared.FOLDER, "help": "ASAP XML or GeoJSON outlines, for patch AUC only."}),
-    (["--lesion-group", "lesion_groups"], {"multiple": True, "metavar": "NAME", "help": "A further group that is lesion."}),
-    (["--normal-group", "normal_groups"], {"multiple": True, "metavar": "NAME", "help": "A further group that is not."}),
+    (
+        ["--lesion-group", "lesion_groups"],
+        {"multiple": True, "metavar": "NAME", "help": "A further group that is lesion."},
+    ),
+    (
+        ["--normal-group", "normal_groups"],
+        {"multiple": True, "metavar": "NAME", "help": "A further group that is not."},
+    ),
 )
 
 
@@ -58,7 +79,9 @@ def main() -> None:
     """Extract features from slides, train on them, and evaluate."""
 
 
-def _extract(sources: Sequence[Source], out: Path, encoder: EncoderChoice, options: SlideOptions, ray_address: str | None) -> int:
+def _extract(
+    sources: Sequence[Source], out: Path, encoder: EncoderChoice, options: SlideOptions, ray_address: str | None
+) -> int:
     """Returns the number of slides that failed."""
     from mil_train.extract import extract
 
@@ -89,7 +112,12 @@ def _say_metrics(metrics: dict[str, Any], out: Path) -> None:
 @shared.shard_option
 @shared.ray_option
 def extract_command(
-    slides: tuple[Path, ...], out: Path, encoder: EncoderChoice, options: SlideOptions, shard: tuple[int, int], ray_address: str | None
+    slides: tuple[Path, ...],
+    out: Path,
+    encoder: EncoderChoice,
+    options: SlideOptions,
+    shard: tuple[int, int],
+    ray_address: str | None,
 ) -> None:
     """Write a feature file for each slide, skipping those already done. Exits with 1 if any failed."""
     from mil_engine.slides.discover import find_slides, take_shard
@@ -97,18 +125,24 @@ def extract_command(
     sys.exit(1 if _extract(take_shard(find_slides(slides), *shard), out, encoder, options, ray_address) else 0)
 
 
-@click.option("--features", type=shared.PATH, help="Feature files. With --slides, where to put them. Default: OUT/features.")
+@click.option(
+    "--features", type=shared.PATH, help="Feature files. With --slides, where to put them. Default: OUT/features."
+)
 @click.option("--slides", type=shared.FOLDER, help="Slides, to extract first.")
 @sheet_options
 @click.option("--out", type=shared.FOLDER, default="run", show_default=True)
-@click.option("--backbone", type=click.Choice(["abmil", "clam", "dsmil", "transmil", "dtfd", "maxpool"]), help="Default: abmil.")
+@click.option(
+    "--backbone", type=click.Choice(["abmil", "clam", "dsmil", "transmil", "dtfd", "maxpool"]), help="Default: abmil."
+)
 @click.option("--seed", type=int, help="Default: 0.")
 @click.option("--folds", type=int, metavar="K", help="Also cross-validate over K folds of patients.")
 @click.option("--labelled-fraction", type=float, metavar="F", help="Hide the labels of all but this share of patients.")
 @click.option("--negative-class", metavar="NAME", help="The class that means no finding; '' for none.")
 @click.option("--target-sensitivity", type=float, help="Set the threshold for this sensitivity on validation slides.")
 @click.option("--preset", type=click.Choice(["default", "paper"]))
-@click.option("--config", "config_file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="TOML settings.")
+@click.option(
+    "--config", "config_file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="TOML settings."
+)
 @annotation_options
 @encoder_options
 @shared.slide_options
@@ -143,12 +177,16 @@ def _train(
     if slides:
         listed = [source for _, source in match_files(rows, find_slides([slides]))]
         if failures := _extract(listed, features, encoder, options, ray_address):
-            raise CohortError(f"{failures} of the sheet's slides failed, as listed above; mend them or delete their rows")
+            raise CohortError(
+                f"{failures} of the sheet's slides failed, as listed above; mend them or delete their rows"
+            )
 
     from mil_train.run import train
 
     with progress_bar("Training rounds") as progress:
-        metrics = train(features, sheets, out, config, annotations if annotations.folder else None, ray_address, progress)
+        metrics = train(
+            features, sheets, out, config, annotations if annotations.folder else None, ray_address, progress
+        )
     _say_metrics(metrics, out)
     say(f"Model: {out / 'model.pt'}")
 

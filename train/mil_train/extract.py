@@ -43,7 +43,10 @@ class Extractor:
         if choice.name.rstrip("/\\").endswith(".mil") or Path(choice.name, "manifest.json").exists():
             bundle = Bundle.open(choice.name)
             self.recipe = bundle.recipe
-            if choice.patch_um not in (None, self.recipe.patch_um) or choice.patch_px not in (None, self.recipe.patch_px):
+            if choice.patch_um not in (None, self.recipe.patch_um) or choice.patch_px not in (
+                None,
+                self.recipe.patch_px,
+            ):
                 raise UsageError(f"{choice.name} fixes the patch size; leave out --patch-um and --patch-px")
             backend = start_backend(bundle, Runtime(precision=choice.precision, device=choice.device))
             assert backend.encoder

@@ -109,7 +109,12 @@ class Trainer:
     @torch.no_grad()
     def _zero_vanishing(self) -> None:
         """Decay takes unused weights down to subnormal numbers, on which a CPU is many times slower."""
-        moments = [value for state in self.optimiser.state.values() for name, value in state.items() if name in ("exp_avg", "momentum_buffer")]
+        moments = [
+            value
+            for state in self.optimiser.state.values()
+            for name, value in state.items()
+            if name in ("exp_avg", "momentum_buffer")
+        ]
         for tensor in (*self.method.parameters(), *self.average.parameters(), *moments):
             tensor.masked_fill_(tensor.abs() < VANISHING, 0)
 

@@ -46,7 +46,13 @@ def _write_evaluation(
 ) -> None:
     classes = checkpoint.about.task.classes
     rows = [
-        [each.slide.slide_id, each.slide.patient, classes[each.slide.label or 0], classes[each.label], *each.probabilities]
+        [
+            each.slide.slide_id,
+            each.slide.patient,
+            classes[each.slide.label or 0],
+            classes[each.label],
+            *each.probabilities,
+        ]
         for each in predictions
     ]
     header = ["slide_id", "case_id", "label", "predicted", *(f"probability_{name}" for name in classes)]
@@ -59,7 +65,9 @@ def _on_validation(fitted: Fitted) -> list[Prediction]:
     """From the members that did not train on each slide. They chose their round on it, so it flatters a little."""
     calibration = fitted.checkpoint.about.calibration
     probabilities = {slide: calibration.probabilities(logits) for slide, logits in fitted.validation.items()}
-    return [Prediction(slide, p, calibration.decide(p), np.empty(0, np.float32), None) for slide, p in probabilities.items()]
+    return [
+        Prediction(slide, p, calibration.decide(p), np.empty(0, np.float32), None) for slide, p in probabilities.items()
+    ]
 
 
 def _labelled(slides: Sequence[Slide]) -> list[Slide]:
@@ -99,7 +107,9 @@ def train(
             by_fold[fold] = folds.run(fold, store, progress)
     fitted = fit(store, training, task, config, states, progress)
     if not fitted.validation:
-        notes.append("Too few labelled patients to spare any for validation: the schedule was fixed, and the probabilities are not calibrated")
+        notes.append(
+            "Too few labelled patients to spare any for validation: the schedule was fixed, and the probabilities are not calibrated"
+        )
         log.warning("%s", notes[-1])
 
     out_of_fold = [prediction for fold in sorted(by_fold) for prediction in by_fold[fold]]

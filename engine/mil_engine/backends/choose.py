@@ -75,7 +75,9 @@ def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:
     if backend.encoder:
         error = feature_error(np.asarray(backend.encoder.encode(patches_of(patches))), features)
         if error > FEATURE_LIMITS[backend.precision]:
-            raise BackendError(f"its features stray from fp32's by {error:.3g}, over {FEATURE_LIMITS[backend.precision]}")
+            raise BackendError(
+                f"its features stray from fp32's by {error:.3g}, over {FEATURE_LIMITS[backend.precision]}"
+            )
     if not np.allclose(backend.heads.run(features).bag_logits, logits, rtol=1e-3, atol=HEAD_LIMIT):
         raise BackendError("its heads give other logits than at export")
     try:
@@ -120,7 +122,9 @@ def _start_checked(name: str, bundle: Bundle, runtime: Runtime) -> Backend:
 def start_backend(bundle: Bundle, runtime: Runtime) -> Backend:
     """The backend that `runtime` names or, for `auto`, the fastest that works. Says which, and why."""
     if runtime.precision and runtime.precision not in bundle.manifest.precisions:
-        raise UsageError(f"{bundle.folder} holds no {runtime.precision}; add it with `mil-export --precision {runtime.precision}`")
+        raise UsageError(
+            f"{bundle.folder} holds no {runtime.precision}; add it with `mil-export --precision {runtime.precision}`"
+        )
     if runtime.backend == "auto":
         names = list(BACKENDS if runtime.device is None else GPU_BACKENDS)
     else:

@@ -7,7 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from mil_engine.arrays import Floats, Pixels
-from mil_engine.backends.base import ENCODER_INPUT, HEAD_INPUT, HEAD_OUTPUTS, Backend, Features, HeadOutputs, HostEncoder, Precision, Runtime
+from mil_engine.backends.base import (
+    ENCODER_INPUT,
+    HEAD_INPUT,
+    HEAD_OUTPUTS,
+    Backend,
+    Features,
+    HeadOutputs,
+    HostEncoder,
+    Precision,
+    Runtime,
+)
 from mil_engine.bundle import HEAD, Bundle, encoder_file
 from mil_engine.errors import BackendError, first_line, install_hint
 from mil_engine.machine import cores, cpu_name
@@ -15,7 +25,7 @@ from mil_engine.threads import ordered_map
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library loads
 try:
-    import onnxruntime as onnxruntime  # noqa: PLC0414
+    import onnxruntime as onnxruntime
 except ImportError as error:
     raise BackendError(f"ONNX Runtime is not installed; {install_hint('cpu')}, or the same with [gpu]") from error
 onnxruntime.disable_telemetry_events()

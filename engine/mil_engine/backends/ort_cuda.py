@@ -33,7 +33,9 @@ class OrtNetwork:
             try:
                 self._session.run_with_iobinding(binding, self._options)
             except Exception as error:  # its error classes share no base
-                out_of_memory = any(sign in str(error) for sign in ("Failed to allocate", "out of memory", "ALLOC_FAILED"))
+                out_of_memory = any(
+                    sign in str(error) for sign in ("Failed to allocate", "out of memory", "ALLOC_FAILED")
+                )
                 kind = OutOfDeviceMemoryError if out_of_memory else BackendError
                 raise kind(f"ONNX Runtime failed: {first_line(error)}") from error
 

@@ -32,7 +32,9 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
     figures |= {f"heads at {int(size):,}, s": [row["heads_s"][size] for row in rows] for size in rows[0]["heads_s"]}
     lines = [" " * 26 + "".join(f"{row['backend'] + ' ' + row['precision']:>18}" for row in rows)]
     for title, values in figures.items():
-        cells = ("-" if value is None else f"{value:,.{0 if value >= 100 else 3 if value < 1 else 1}f}" for value in values)
+        cells = (
+            "-" if value is None else f"{value:,.{0 if value >= 100 else 3 if value < 1 else 1}f}" for value in values
+        )
         lines.append(f"{title:26}" + "".join(f"{cell:>18}" for cell in cells))
     return lines
 
@@ -40,13 +42,19 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
 @click.command(cls=Command)
 @click.argument("slide", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @shared.model_option
-@click.option("--repeats", type=click.IntRange(1), default=3, show_default=True, help="Scorings for each backend and precision.")
-@click.option("--out", type=shared.FOLDER, default="bench", show_default=True, help="Where bench.json and bench.png go.")
+@click.option(
+    "--repeats", type=click.IntRange(1), default=3, show_default=True, help="Scorings for each backend and precision."
+)
+@click.option(
+    "--out", type=shared.FOLDER, default="bench", show_default=True, help="Where bench.json and bench.png go."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the JSON instead of the table.")
 @shared.slide_options
 @shared.runtime_options
 @click.version_option(package_name="slidemil")
-def main(slide: Path, model: Path | None, repeats: int, out: Path, as_json: bool, options: SlideOptions, runtime: Runtime) -> None:
+def main(
+    slide: Path, model: Path | None, repeats: int, out: Path, as_json: bool, options: SlideOptions, runtime: Runtime
+) -> None:
     """Time SLIDE on each usable backend and precision. Run it while the machine is otherwise idle."""
     from mil_engine.bench import Trial, run_trial, usable_runtimes
     from mil_engine.bundle import Bundle

@@ -56,7 +56,9 @@ class Command(click.Command):
         except BrokenPipeError:
             raise
         except OSError as raised:
-            error = MilError(f"{raised.filename or 'a file'}: {raised.strerror or first_line(raised)}; check the path, its rights and the free space")
+            error = MilError(
+                f"{raised.filename or 'a file'}: {raised.strerror or first_line(raised)}; check the path, its rights and the free space"
+            )
         click.echo(f"Error: {printable(str(error))}", err=True)
         ctx.exit(error.exit_status)
 

@@ -19,7 +19,9 @@ def _show_devices(runtime: Runtime) -> None:
     from mil_engine.backends.choose import survey
 
     for found in survey(runtime):
-        say(f"{found.backend:12} {'usable' if found.usable else 'unusable':9} {found.detail} {' '.join(found.precisions)}")
+        say(
+            f"{found.backend:12} {'usable' if found.usable else 'unusable':9} {found.detail} {' '.join(found.precisions)}"
+        )
 
 
 @click.command(cls=Command)

@@ -28,7 +28,9 @@ class Positive(click.FloatRange):
         return number
 
 
-def group(name: str, kind: Callable[[], Callable[..., object]], *options: tuple[list[str], dict[str, Any]]) -> Decorator:
+def group(
+    name: str, kind: Callable[[], Callable[..., object]], *options: tuple[list[str], dict[str, Any]]
+) -> Decorator:
     """Add `options`, and pass them on as the argument `name`, an instance of the class that `kind` imports."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,15 +73,28 @@ def _shard(context: click.Context, option: click.Parameter, value: str | None) -
     return int(found[1]), int(found[2])
 
 
-WEIGHTS: dict[str, Any] = {"type": click.Path(exists=True, path_type=Path), "help": "The encoder's weights, instead of a download."}
-DEVICE: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N", "help": "The GPU to use. Default: the first, if there is one."}
+WEIGHTS: dict[str, Any] = {
+    "type": click.Path(exists=True, path_type=Path),
+    "help": "The encoder's weights, instead of a download.",
+}
+DEVICE: dict[str, Any] = {
+    "type": click.IntRange(0),
+    "metavar": "N",
+    "help": "The GPU to use. Default: the first, if there is one.",
+}
 
 model_option = click.option("--model", type=PATH, help="The bundle. Default: $MIL_MODEL, then ./model.mil.")
 out_option = click.option("--out", type=FOLDER, default="results", show_default=True, help="Where the results go.")
 ome_option = click.option("--ome-tiff", is_flag=True, help="Also write heatmap.ome.tif.")
-settle_option = click.option("--settle", type=Positive(), default=2.0, show_default=True, help="Seconds a watched file must stay unchanged.")
-shard_option = click.option("--shard", metavar="I/N", callback=_shard, help="Take share I of N, from 0, for a job array.")
-ray_option = click.option("--ray", "ray_address", metavar="ADDRESS", help="Spread the work over a Ray cluster, or `local`.")
+settle_option = click.option(
+    "--settle", type=Positive(), default=2.0, show_default=True, help="Seconds a watched file must stay unchanged."
+)
+shard_option = click.option(
+    "--shard", metavar="I/N", callback=_shard, help="Take share I of N, from 0, for a job array."
+)
+ray_option = click.option(
+    "--ray", "ray_address", metavar="ADDRESS", help="Spread the work over a Ray cluster, or `local`."
+)
 slide_options = group(
     "options",
     late("mil_engine.slides.slide:SlideOptions"),
@@ -93,6 +108,13 @@ runtime_options = group(
     (["--backend"], {"type": click.Choice(["auto", "tensorrt", "cuda", "openvino", "onnxruntime"]), "default": "auto"}),
     (["--precision"], precision_option(PRECISIONS, "auto: the fastest that passes the self-check, never int8.")),
     (["--device"], DEVICE),
-    (["--decoder"], {"type": click.Choice(["auto", "cpu", "gpu", "both"]), "default": "auto", "help": "Who decodes JPEG tiles for a GPU."}),
+    (
+        ["--decoder"],
+        {
+            "type": click.Choice(["auto", "cpu", "gpu", "both"]),
+            "default": "auto",
+            "help": "Who decodes JPEG tiles for a GPU.",
+        },
+    ),
     (["--cuda-api"], {"type": click.Choice(["cuda-bindings", "pycuda"]), "default": "cuda-bindings"}),
 )

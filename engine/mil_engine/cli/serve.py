@@ -16,13 +16,22 @@ if TYPE_CHECKING:
 
 @click.command(cls=Command)
 @shared.model_option
-@click.option("--slides", type=click.Path(exists=True, file_okay=False, path_type=Path), required=True, help="The only folder that is read.")
+@click.option(
+    "--slides",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    required=True,
+    help="The only folder that is read.",
+)
 @shared.out_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any address but loopback needs a token.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
-@click.option("--token", envvar="MIL_TOKEN", help="Required of every request. Prefer $MIL_TOKEN, which `ps` does not show.")
+@click.option(
+    "--token", envvar="MIL_TOKEN", help="Required of every request. Prefer $MIL_TOKEN, which `ps` does not show."
+)
 @click.option("--allow-host", multiple=True, metavar="NAME", help="A further name under which the service is reached.")
-@click.option("--queue", type=click.IntRange(1), default=64, show_default=True, help="Slides that may wait; more get 429.")
+@click.option(
+    "--queue", type=click.IntRange(1), default=64, show_default=True, help="Slides that may wait; more get 429."
+)
 @click.option("--watch", is_flag=True, help="Also score every slide that arrives in the folder.")
 @shared.settle_option
 @shared.ome_option

@@ -70,7 +70,9 @@ def _matrix(stored: Any) -> Floats:
     if not all(shape):
         raise InputError("holds no patches; extract this slide again, or leave it out")
     if shape[0] > limits.PATCHES or shape[1] > limits.FEATURE_WIDTH:
-        raise InputError(f"{shape} is over the limit of {limits.PATCHES:,} patches of {limits.FEATURE_WIDTH:,} features")
+        raise InputError(
+            f"{shape} is over the limit of {limits.PATCHES:,} patches of {limits.FEATURE_WIDTH:,} features"
+        )
     with np.errstate(all="ignore"):
         features = np.require(np.asarray(stored).reshape(shape), np.float32, ["C", "W"])
     if not np.isfinite(features).all():

@@ -36,17 +36,23 @@ def looks_whole(stream: bytes, width: int, height: int) -> bool:
     return found[:2] == (height, width) and found[2] in ("RGB", "YCbCr") and stream.rstrip(b"\0").endswith(b"\xff\xd9")
 
 
-def _decoded(device: Device, decoder: Decoder, tiles: Sequence[bytes], size: tuple[int, int], stream: Stream) -> np.ndarray:
+def _decoded(
+    device: Device, decoder: Decoder, tiles: Sequence[bytes], size: tuple[int, int], stream: Stream
+) -> np.ndarray:
     buffer = Buffer(device)
     try:
         array = buffer.array(stream, (len(tiles), size[1], size[0], 3), np.uint8)
-        decoder.decode(tiles, range(array.address, array.address + array.nbytes, size[0] * size[1] * 3), size[0], stream)
+        decoder.decode(
+            tiles, range(array.address, array.address + array.nbytes, size[0] * size[1] * 3), size[0], stream
+        )
         return np.asarray(array)
     finally:
         buffer.release()
 
 
-def colour_fault(device: Device, decoder: Decoder, tiles: Sequence[bytes], size: tuple[int, int], stream: Stream) -> str:
+def colour_fault(
+    device: Device, decoder: Decoder, tiles: Sequence[bytes], size: tuple[int, int], stream: Stream
+) -> str:
     """How the decoder's pixels differ from the CPU's; empty if they match."""
     try:
         expected = np.stack([decode_jpeg(tile, *size) for tile in tiles]).astype(np.int16)

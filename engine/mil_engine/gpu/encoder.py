@@ -61,7 +61,9 @@ class GpuEncoder(Encoder):
                 except OutOfDeviceMemoryError as error:
                     self._release()
                     if self.batch_size == 1:
-                        raise OutOfDeviceMemoryError(f"{self.device.name} is out of memory; stop its other work") from error
+                        raise OutOfDeviceMemoryError(
+                            f"{self.device.name} is out of memory; stop its other work"
+                        ) from error
                     self.batch_size //= 2
                     log.warning("Out of GPU memory; going on with batches of %d", self.batch_size)
 
@@ -101,7 +103,9 @@ class GpuEncoder(Encoder):
                 device.record(lane.gathered, gather.stream)
                 device.wait(compute, lane.gathered)
                 lane.run()
-                device.copy(features.address + start * row_bytes, lane.features.address, len(batch) * row_bytes, compute)
+                device.copy(
+                    features.address + start * row_bytes, lane.features.address, len(batch) * row_bytes, compute
+                )
                 device.record(lane.encoded, compute)
         finally:
             feed.end()

@@ -70,7 +70,9 @@ class TileFeed:
         count = len(patches.plan.tiles)
         if not self.decoder or not (sample := self._streams(range(0, count, -(-count // CHECKED_TILES)))):
             return "cpu"
-        if fault := colour_fault(self.device, self.decoder, sample, (patches.tiles.width, patches.tiles.height), self.stream):
+        if fault := colour_fault(
+            self.device, self.decoder, sample, (patches.tiles.width, patches.tiles.height), self.stream
+        ):
             log.warning("Decoding this slide on the CPU, not with nvJPEG: %s", fault)
             return "cpu"
         return self.route

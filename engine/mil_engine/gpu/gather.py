@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from mil_engine.gpu.device import Buffer, Device, Stream
+from mil_engine.gpu.device import Buffer, Device
 from mil_engine.gpu.nvrtc import compile_kernels
 from mil_engine.patches import Patches
 

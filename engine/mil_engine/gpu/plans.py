@@ -55,7 +55,9 @@ def _stored(device: Device, bundle: Bundle, source: str, cached: Path) -> Iterat
 
 def load_network(device: Device, bundle: Bundle, source: str) -> Network:
     hashes = [bundle.manifest.files.get(name) for name in (source, f"{source}.data")]
-    cached = cache_dir() / "engines" / f"{digest(gpu_name(device), tensorrt.runtime_name(), hashes, max_rows(source))}.plan"
+    cached = (
+        cache_dir() / "engines" / f"{digest(gpu_name(device), tensorrt.runtime_name(), hashes, max_rows(source))}.plan"
+    )
     cached.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(cached.with_suffix(".lock")):  # a second process waits, and then finds the engine
         for plan in _stored(device, bundle, source, cached):

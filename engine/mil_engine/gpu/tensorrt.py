@@ -74,7 +74,11 @@ def build_engine(model: Path, usual_rows: int, max_rows: int, device: Device | N
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
     _require(parser.parse_from_file(str(model)), f"to parse {model.name}")
-    config, profile, source = builder.create_builder_config(), builder.create_optimization_profile(), network.get_input(0)
+    config, profile, source = (
+        builder.create_builder_config(),
+        builder.create_optimization_profile(),
+        network.get_input(0),
+    )
     profile.set_shape(source.name, *([rows, *tuple(source.shape)[1:]] for rows in (1, usual_rows, max_rows)))
     _require(config.add_optimization_profile(profile) >= 0, "to take the profile")
     config.clear_flag(trt.BuilderFlag.TF32)  # fp32 means fp32

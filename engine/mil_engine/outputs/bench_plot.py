@@ -16,10 +16,17 @@ def bench_plot(rows: Sequence[dict[str, Any]], hardware: str) -> Image.Image:
         (f"{row['backend']} {row['precision']}" if not shade else "", f"{row[key]:,.0f} {name}", row[key], shade)
         for row in rows
         for shade, (key, name) in enumerate(
-            [("patches_per_s", "whole slide"), ("encoder_only_per_s", "encoder alone"), ("reader_only_per_s", "reader alone")]
+            [
+                ("patches_per_s", "whole slide"),
+                ("encoder_only_per_s", "encoder alone"),
+                ("reader_only_per_s", "reader alone"),
+            ]
         )
     ]
-    heads = [(f"{int(size):,} patches", f"{1000 * seconds:.1f} ms", seconds, 1) for size, seconds in rows[0]["heads_s"].items()]
+    heads = [
+        (f"{int(size):,} patches", f"{1000 * seconds:.1f} ms", seconds, 1)
+        for size, seconds in rows[0]["heads_s"].items()
+    ]
     picture = Image.new("RGB", (LEFT + BAR + 190, ROW * (len(rates) + len(heads) + 5)), "white")
     draw, font, top = ImageDraw.Draw(picture), ImageFont.load_default(15), ROW // 2
     for title, bars in ((f"Patches per second on {hardware}", rates), (f"Heads, on {rows[0]['backend']}", heads)):

@@ -18,10 +18,15 @@ MAX_SIDE_PX = 8192
 TILE_PX = 256
 
 
-def heatmap_ome_tiff(result: Result, layout: Layout, names: Sequence[str], scores: Floats, section: Section | None) -> bytes:
+def heatmap_ome_tiff(
+    result: Result, layout: Layout, names: Sequence[str], scores: Floats, section: Section | None
+) -> bytes:
     """Zero where there is no patch. A coarser level keeps the highest score, so a small lesion stays visible."""
     if section:
-        side, extent = section.grid.side_level0, np.array([section.slide.levels[0].width, section.slide.levels[0].height])
+        side, extent = (
+            section.grid.side_level0,
+            np.array([section.slide.levels[0].width, section.slide.levels[0].height]),
+        )
     else:
         side, extent = layout.size, np.maximum(layout.coords.max(axis=0), 0) + layout.size
     downsample = max(side / PX_PER_PATCH, extent.max() / MAX_SIDE_PX)
@@ -40,8 +45,13 @@ def heatmap_ome_tiff(result: Result, layout: Layout, names: Sequence[str], score
     content = io.BytesIO()
     with tifffile.TiffWriter(content, ome=True) as tiff:
         for index, level in enumerate(levels):
-            options: dict[str, Any] = {"subfiletype": 1, "metadata": None} if index else {"subifds": len(levels) - 1, "metadata": metadata}
+            options: dict[str, Any] = (
+                {"subfiletype": 1, "metadata": None} if index else {"subifds": len(levels) - 1, "metadata": metadata}
+            )
             if layout.mpp:
-                options |= {"resolution": (1e4 / (layout.mpp * downsample * 2**index),) * 2, "resolutionunit": "CENTIMETER"}
+                options |= {
+                    "resolution": (1e4 / (layout.mpp * downsample * 2**index),) * 2,
+                    "resolutionunit": "CENTIMETER",
+                }
             tiff.write(level, tile=(TILE_PX, TILE_PX), compression="zlib", photometric="minisblack", **options)
     return content.getvalue()

@@ -21,13 +21,17 @@ COLOURS: Pixels = np.stack(
 NOT_TISSUE, MARKS = (70, 70, 70, 130), (230, 120, 0, 170)
 
 
-def paint(size: tuple[int, int], coords: Ints, side: int, downsample: float, scores: Floats, elsewhere: float) -> Floats:
+def paint(
+    size: tuple[int, int], coords: Ints, side: int, downsample: float, scores: Floats, elsewhere: float
+) -> Floats:
     """Each patch's score over its square, in an image of `size`. Where patches share a pixel, the highest shows."""
     image = np.full(size[::-1], elsewhere, np.float32)
     first = np.rint(coords / downsample).astype(int).clip(0)
     last = np.maximum(np.rint((coords + side) / downsample).astype(int), first + 1)
     order = np.argsort(scores)
-    for (left, top, right, bottom), score in zip(np.c_[first, last][order].tolist(), scores[order].tolist(), strict=True):
+    for (left, top, right, bottom), score in zip(
+        np.c_[first, last][order].tolist(), scores[order].tolist(), strict=True
+    ):
         image[top:bottom, left:right] = score
     return image
 

@@ -46,7 +46,9 @@ def _top_patches(view: MapView, section: Section) -> list[dict[str, Any]]:
     pixels = np.concatenate(list(read_batches(patches, TOP_PATCHES)))
     return [
         {"image": _uri(Image.fromarray(patch), "JPEG"), "x": x, "y": y, "score": score}
-        for patch, (x, y), score, damaged in zip(pixels, coords.tolist(), view.scores[order], patches.damaged(), strict=True)
+        for patch, (x, y), score, damaged in zip(
+            pixels, coords.tolist(), view.scores[order], patches.damaged(), strict=True
+        )
         if not damaged
     ]
 

@@ -40,7 +40,9 @@ class Metrics:
         self._slides = prometheus.Counter("slidemil_slides", "Slides finished.", ["status"], registry=registry)
         self._review = prometheus.Counter("slidemil_needs_review", "Slides flagged for review.", registry=registry)
         buckets = (0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600)
-        self._seconds = prometheus.Histogram("slidemil_slide_seconds", "Time per slide.", buckets=buckets, registry=registry)
+        self._seconds = prometheus.Histogram(
+            "slidemil_slide_seconds", "Time per slide.", buckets=buckets, registry=registry
+        )
 
     def count(self, result: Result) -> None:
         self._slides.labels(result.status).inc()
@@ -74,30 +76,44 @@ def _submitted_source(slides: Path, name: str) -> Source:
     for other in walk(slides, SLIDE_SUFFIXES):
         if other.name.casefold().startswith(source.slide_id.casefold()) or other.suffix.lower() == ".dcm":
             namesake = source_of(other)
-            if namesake.slide_id.casefold() == source.slide_id.casefold() and namesake.path.resolve() != source.path.resolve():
+            if (
+                namesake.slide_id.casefold() == source.slide_id.casefold()
+                and namesake.path.resolve() != source.path.resolve()
+            ):
                 raise HTTPException(409, f"{other.relative_to(slides)} has the same id; rename one")
     return source
 
 
 def create_app(jobs: Jobs, slides: Path, metrics: Metrics, access: Access) -> FastAPI:
     # The interactive documentation pages would load scripts from the internet.
-    app = FastAPI(title="SlideMIL", version=version("slidemil"), description="Research use only.", docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="SlideMIL", version=version("slidemil"), description="Research use only.", docs_url=None, redoc_url=None
+    )
     out = jobs.output.folder
     metrics.waiting.set_function(lambda: len(jobs.unfinished()))
 
     @app.middleware("http")
     async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
         response = refusal(request, access.token, access.hosts) or await answer(request)
-        response.headers.update({"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Cache-Control": "no-store"})
+        response.headers.update(
+            {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Cache-Control": "no-store"}
+        )
         return response
 
     def job(slide_id: str, status: str, result: Result | None = None) -> Job:
-        return Job.model_validate({"slide_id": slide_id, "status": status, "url": f"/slides/{quote(slide_id, safe='')}", "result": result})
+        return Job.model_validate(
+            {"slide_id": slide_id, "status": status, "url": f"/slides/{quote(slide_id, safe='')}", "result": result}
+        )
 
     def stored_file(slide_id: str, name: str) -> Path:
         path = out / slide_id / name
         try:
-            if name in (RESULT_FILE, *OUTPUTS) and _is_inside(path, out) and path.is_file() and path.with_name(RESULT_FILE).exists():
+            if (
+                name in (RESULT_FILE, *OUTPUTS)
+                and _is_inside(path, out)
+                and path.is_file()
+                and path.with_name(RESULT_FILE).exists()
+            ):
                 return path
         except (OSError, ValueError) as error:
             raise HTTPException(400, "not a usable slide id") from error
@@ -154,6 +170,8 @@ def create_app(jobs: Jobs, slides: Path, metrics: Metrics, access: Access) -> Fa
     def page(offset: Annotated[int, Query(ge=0)] = 0) -> HTMLResponse:
         rows = worklist(offset)
         older = offset + PAGE_ROWS if len(rows) == PAGE_ROWS else None
-        return HTMLResponse(render("mil_engine", "worklist.html", jobs=rows, older=older, note=jobs.scorer.bundle.manifest.note))
+        return HTMLResponse(
+            render("mil_engine", "worklist.html", jobs=rows, older=older, note=jobs.scorer.bundle.manifest.note)
+        )
 
     return app

@@ -40,7 +40,9 @@ def refusal(request: Request, token: str | None, hosts: frozenset[str]) -> JSONR
     if origin_host.lower() != host.lower():
         return JSONResponse({"detail": "requests from other sites are refused"}, 403)
     if token and request.url.path != "/health" and not secrets.compare_digest(_offered_token(request), token.encode()):
-        return JSONResponse({"detail": "the token is missing or wrong"}, 401, {"WWW-Authenticate": 'Basic realm="SlideMIL"'})
+        return JSONResponse(
+            {"detail": "the token is missing or wrong"}, 401, {"WWW-Authenticate": 'Basic realm="SlideMIL"'}
+        )
     length = request.headers.get("content-length", "0")
     if "transfer-encoding" in request.headers or not length.isdecimal() or int(length) > MAX_BODY_BYTES:
         return JSONResponse({"detail": "send a slide's path with a Content-Length, not the slide"}, 413)

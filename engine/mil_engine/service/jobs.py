@@ -57,7 +57,9 @@ class Jobs:
             return
         except Exception as error:  # a fault of ours on one slide must not stop an unattended service
             log.exception("%s: unexpected failure", source.path)
-            result = self.scorer.failure(source, MilError(f"unexpected failure ({first_line(error)}); please report it"))
+            result = self.scorer.failure(
+                source, MilError(f"unexpected failure ({first_line(error)}); please report it")
+            )
         with self._lock:
             self.unsaved.pop(source.slide_id, None)
             if result.status == "error" and result != Result.stored(self.output.folder / source.slide_id):

@@ -42,9 +42,13 @@ def serve(scorer: Scorer, output: Output, settings: Settings, on_result: Callabl
     """Until SIGTERM or Ctrl-C. Call it from the main thread."""
     host, metrics, stop = settings.host, Metrics(), threading.Event()
     try:
-        listener = socket.create_server((host, settings.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server(
+            (host, settings.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
     except OSError as error:
-        raise UsageError(f"cannot listen on {host}:{settings.port} ({error.strerror}); choose another --port") from error
+        raise UsageError(
+            f"cannot listen on {host}:{settings.port} ({error.strerror}); choose another --port"
+        ) from error
 
     def finished(result: Result) -> None:
         metrics.count(result)
@@ -58,7 +62,9 @@ def serve(scorer: Scorer, output: Output, settings: Settings, on_result: Callabl
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         watching = None
         if settings.settle:
-            watching = threading.Thread(target=Watcher([settings.slides], jobs, settings.settle, confined=True).run, args=[stop])
+            watching = threading.Thread(
+                target=Watcher([settings.slides], jobs, settings.settle, confined=True).run, args=[stop]
+            )
             watching.start()
         log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         try:

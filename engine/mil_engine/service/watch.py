@@ -60,7 +60,9 @@ class Watcher:
             settled = fingerprint and now - max(since, *(seen[other][1] for other in namesakes), 0) >= self.settle
             if not settled or source.slide_id in unfinished or (state == last and not retry):
                 continue
-            refusal = f"{namesakes[0].path} has the same id, so a result could be of either; rename one" if namesakes else ""
+            refusal = (
+                f"{namesakes[0].path} has the same id, so a result could be of either; rename one" if namesakes else ""
+            )
             try:
                 self.jobs.submit(source, refusal)
             except QueueFullError:

@@ -56,7 +56,9 @@ class TiffTiles(Tiles):
         data = self._stored(index)
         if self._page.compression == tifffile.COMPRESSION.JPEG:
             head = stream_head(self._page.jpegtables, self._page.photometric == tifffile.PHOTOMETRIC.RGB)
-            return decode_jpeg(head + data[2:], self.width, min(self.height, self._page.imagelength - row * self.height))
+            return decode_jpeg(
+                head + data[2:], self.width, min(self.height, self._page.imagelength - row * self.height)
+            )
         try:
             segment = self._page.decode(data, index)[0]
         except Exception as error:  # each codec has an error class of its own

@@ -30,7 +30,12 @@ class NystromAttention(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.residual = nn.Conv2d(
-            self.heads, self.heads, (RESIDUAL_KERNEL, 1), padding=(RESIDUAL_KERNEL // 2, 0), groups=self.heads, bias=False
+            self.heads,
+            self.heads,
+            (RESIDUAL_KERNEL, 1),
+            padding=(RESIDUAL_KERNEL // 2, 0),
+            groups=self.heads,
+            bias=False,
         )
         self.out = nn.Linear(width, width)
 
@@ -95,4 +100,6 @@ class TransMil(Backbone):
         patches = torch.arange(count, device=h.device) + 1
         weights = row.index_select(1, patches).clamp(min=1e-12)  # the approximation can dip below zero
         evidence = (weights / weights.mean(1, keepdim=True)).log().T
-        return BagOutput(self.classify(z), weights / weights.sum(1, keepdim=True), evidence, z, x.index_select(0, patches))
+        return BagOutput(
+            self.classify(z), weights / weights.sum(1, keepdim=True), evidence, z, x.index_select(0, patches)
+        )

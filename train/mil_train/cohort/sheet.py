@@ -104,7 +104,9 @@ def _ragged_rows(table: Table) -> Iterator[Row]:
 
 
 def _rows(path: Path, sheets: Sheets, *, labelled: bool, by_patient: bool = False) -> list[Row]:
-    given = [name for name in (sheets.slide_column, sheets.label_column, sheets.case_column) if name and not name.isdigit()]
+    given = [
+        name for name in (sheets.slide_column, sheets.label_column, sheets.case_column) if name and not name.isdigit()
+    ]
     known = [*SLIDE_HEADERS, *CASE_HEADERS, *LABEL_HEADERS, "split", "train_label", *given]
     table = read_table(path, known if labelled else [*known, "val", "test"])
     if table.has_header and table.column(["train"]) is not None:
@@ -119,7 +121,9 @@ def _rows(path: Path, sheets: Sheets, *, labelled: bool, by_patient: bool = Fals
     rows = []
     for number, cells in table.rows:
         where = f"{path}, row {number}"
-        name, label_cell, case_cell, split_cell = ("" if at is None else cells[at] for at in (slide, label, case, split))
+        name, label_cell, case_cell, split_cell = (
+            "" if at is None else cells[at] for at in (slide, label, case, split)
+        )
         if not name:
             if label_cell:
                 raise CohortError(f"{where}: a label without an id; fill it in or delete the row")
@@ -136,7 +140,9 @@ def _merge(rows: list[Row]) -> dict[str, Row]:
         for name, what in (("label", "labels"), ("case_id", "patients"), ("split", "splits")):
             one, other = getattr(first, name), getattr(row, name)
             if one and other and key(one) != key(other):
-                raise CohortError(f"{row.slide_id} has two {what}: {one} ({first.where}) and {other} ({row.where}); keep one")
+                raise CohortError(
+                    f"{row.slide_id} has two {what}: {one} ({first.where}) and {other} ({row.where}); keep one"
+                )
         merged[key(row.slide_id)] = replace(
             first, label=first.label or row.label, case_id=first.case_id or row.case_id, split=first.split or row.split
         )
@@ -146,7 +152,9 @@ def _merge(rows: list[Row]) -> dict[str, Row]:
 def _by_patient(rows: list[Row]) -> list[Row]:
     """Fill in patients from TCGA barcodes, and give all of a patient's slides one split."""
     rows = [
-        replace(row, case_id=barcode[0].upper()) if not row.case_id and (barcode := TCGA_PATIENT.match(row.slide_id)) else row
+        replace(row, case_id=barcode[0].upper())
+        if not row.case_id and (barcode := TCGA_PATIENT.match(row.slide_id))
+        else row
         for row in rows
     ]
     decided: dict[str, Row] = {}

@@ -51,7 +51,9 @@ def find_task(rows: Sequence[Row], negative_class: str | None) -> Task:
     else:
         negatives = [key(label_text(negative_class.strip()))] if negative_class else []
         if negatives and negatives[0] not in spellings:
-            raise CohortError(f"--negative-class {negative_class} is not among the classes ({', '.join(spellings.values())})")
+            raise CohortError(
+                f"--negative-class {negative_class} is not among the classes ({', '.join(spellings.values())})"
+            )
     ordered = [*negatives, *sorted(spellings.keys() - negatives)]
     return Task(classes=[spellings[name] for name in ordered], has_negative=bool(negatives))
 
@@ -71,7 +73,9 @@ def join(rows: Sequence[Row], sources: Sequence[Source], task: Task) -> list[Sli
     """The cohort, in an order that the sheet's own does not affect."""
     classes = {key(name): index for index, name in enumerate(task.classes)}
     if strange := [f"{row.label} ({row.where})" for row in rows if row.label and key(row.label) not in classes]:
-        raise CohortError(f"the classes trained on are {', '.join(task.classes)}, and not {_some(strange)}; check the label")
+        raise CohortError(
+            f"the classes trained on are {', '.join(task.classes)}, and not {_some(strange)}; check the label"
+        )
     if alone := sum(not row.case_id for row in rows):
         log.info("%d slides have no case_id, so each counts as a patient of its own", alone)
     slides = [
@@ -83,7 +87,9 @@ def join(rows: Sequence[Row], sources: Sequence[Source], task: Task) -> list[Sli
 
 def describe(slides: Sequence[Slide], task: Task) -> list[str]:
     """A line for the task, and one for each split."""
-    lines = [f"Negative class: {task.classes[0]}" if task.has_negative else "No negative class, so the task is subtyping"]
+    lines = [
+        f"Negative class: {task.classes[0]}" if task.has_negative else "No negative class, so the task is subtyping"
+    ]
     for split in ("train", "val", "test"):
         if those := [slide for slide in slides if slide.split == split]:
             counts = Counter(slide.label for slide in those)

@@ -75,7 +75,9 @@ class BagStore:
 
 def require_same(source: Source, bag: Bag, recipe: Recipe | None, width: int, other: str) -> None:
     if bag.features.shape[1] != width:
-        raise ModelError(f"{source.path} has {bag.features.shape[1]} features a patch and {other} {width}; use one encoder")
+        raise ModelError(
+            f"{source.path} has {bag.features.shape[1]} features a patch and {other} {width}; use one encoder"
+        )
     if bag.recipe != recipe:
         how = bag.recipe.differences(recipe) if bag.recipe and recipe else "only one states its recipe"
         raise ModelError(f"{source.path} and {other} are of different recipes ({how}); extract all slides alike")

@@ -93,6 +93,8 @@ def read_table(path: Path, known_headers: Collection[str]) -> Table:
             continue  # a title
         if (number > at + 1 or not matches) and any(cells) and list(map(header_key, row)) != header:
             if any(cells[len(header) :]):
-                raise CohortError(f"{path}, row {number}: more cells than the header has; quote text that holds a separator")
+                raise CohortError(
+                    f"{path}, row {number}: more cells than the header has; quote text that holds a separator"
+                )
             body.append((number, cells[: len(header)]))
     return Table(path, header, body, bool(matches))

@@ -26,7 +26,9 @@ class TorchNetwork:
         self._stream = torch.cuda.ExternalStream(self.stream.handle, self._place)
 
     def bind(self, inputs: Arrays, outputs: Arrays, lane: int = 0, repeated: bool = False) -> Callable[[], None]:
-        patches, features = (torch.as_tensor(a, device=self._place) for a in (inputs[ENCODER_INPUT], outputs[ENCODER_OUTPUT]))
+        patches, features = (
+            torch.as_tensor(a, device=self._place) for a in (inputs[ENCODER_INPUT], outputs[ENCODER_OUTPUT])
+        )
 
         def run() -> None:
             try:

@@ -94,10 +94,16 @@ def load_encoder(choice: EncoderChoice) -> tuple[PatchEncoder, Recipe]:
         raise
     except Exception as error:  # from the network, the disk, or any of three libraries
         if choice.weights:
-            raise ModelError(f"{choice.weights}: not weights of {name} ({first_line(error)}); check the file") from error
+            raise ModelError(
+                f"{choice.weights}: not weights of {name} ({first_line(error)}); check the file"
+            ) from error
         hub_id = PRESETS[name].hub_id if name in PRESETS else name.partition(":")[2]
         gated = isinstance(error, GatedRepoError) or (name in PRESETS and "gated" in PRESETS[name].licence)
-        access = f"accept its terms at https://huggingface.co/{hub_id} and run `hf auth login`" if gated else "check its name and the network"
+        access = (
+            f"accept its terms at https://huggingface.co/{hub_id} and run `hf auth login`"
+            if gated
+            else "check its name and the network"
+        )
         raise ModelError(f"cannot download {name} ({first_line(error)}); {access}, or give --weights") from error
     log.info("Encoder %s, licence: %s", name, preset.licence)
 
@@ -111,7 +117,9 @@ def load_encoder(choice: EncoderChoice) -> tuple[PatchEncoder, Recipe]:
     try:
         width = network(torch.zeros(1, patch_px, patch_px, 3, dtype=torch.uint8)).shape[1]
     except (AssertionError, RuntimeError, ValueError) as error:
-        raise UsageError(f"{name} cannot take {patch_px} px patches ({first_line(error)}); change --patch-px") from error
+        raise UsageError(
+            f"{name} cannot take {patch_px} px patches ({first_line(error)}); change --patch-px"
+        ) from error
     return network, Recipe(
         encoder=name,
         weights_sha256=weights_hash,

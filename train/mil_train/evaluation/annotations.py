@@ -40,11 +40,20 @@ def _qupath(path: Path, origin: tuple[int, int]) -> Iterator[tuple[str, shapely.
             yield kind if isinstance(kind, str) else kind["name"], outline
 
 
-def read_lesions(path: Path, lesions: Collection[str], cut_outs: Collection[str], origin: tuple[int, int]) -> shapely.Geometry:
+def read_lesions(
+    path: Path, lesions: Collection[str], cut_outs: Collection[str], origin: tuple[int, int]
+) -> shapely.Geometry:
     """The lesions less the cut-outs, in level-0 pixels."""
     try:
         outlines = list(_asap(path) if path.suffix.lower() == ".xml" else _qupath(path, origin))
-    except (ValueError, KeyError, TypeError, AttributeError, ElementTree.ParseError, shapely.errors.ShapelyError) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        ElementTree.ParseError,
+        shapely.errors.ShapelyError,
+    ) as error:
         raise CohortError(f"{path}: not ASAP XML or QuPath GeoJSON ({first_line(error)}); export it again") from error
     if unknown := {group for group, _ in outlines if key(group) not in {*lesions, *cut_outs}}:
         raise CohortError(f"{path}: unknown group {', '.join(sorted(unknown))}; give --lesion-group or --normal-group")

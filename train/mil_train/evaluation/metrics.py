@@ -20,7 +20,9 @@ def auc(truth: Mask, scores: NDArray[Any]) -> float | None:
     positives, negatives = int(truth.sum()), int((~truth).sum())
     if not positives or not negatives:
         return None
-    return float((rankdata(scores.astype(float))[truth].sum() - positives * (positives + 1) / 2) / (positives * negatives))
+    return float(
+        (rankdata(scores.astype(float))[truth].sum() - positives * (positives + 1) / 2) / (positives * negatives)
+    )
 
 
 def confusion(truth: Ints, predicted: Ints, classes: int) -> Ints:
@@ -32,7 +34,9 @@ def _mean_share(part: NDArray[Any], whole: NDArray[Any]) -> float | None:
     return float(np.mean(part[whole > 0] / whole[whole > 0])) if whole.any() else None
 
 
-def slide_figures(truth: Ints, predicted: Ints, probabilities: NDArray[np.float64], task: Task) -> dict[str, float | None]:
+def slide_figures(
+    truth: Ints, predicted: Ints, probabilities: NDArray[np.float64], task: Task
+) -> dict[str, float | None]:
     """With two classes, of the second; with more, the mean of each class against the rest."""
     classes = len(task.classes)
     matrix = confusion(truth, predicted, classes)
@@ -79,8 +83,14 @@ def patch_figures(predictions: Sequence[Prediction], task: Task) -> dict[str, An
     known = [(each, each.patch_truth) for each in predictions if each.patch_truth is not None]
     if not known:
         return {}
-    truth, scores = np.concatenate([mask for _, mask in known]), np.concatenate([each.patch_scores for each, _ in known])
-    figures: dict[str, Any] = {"patch_auc": auc(truth, scores), "slides_without_annotation": len(predictions) - len(known)}
+    truth, scores = (
+        np.concatenate([mask for _, mask in known]),
+        np.concatenate([each.patch_scores for each, _ in known]),
+    )
+    figures: dict[str, Any] = {
+        "patch_auc": auc(truth, scores),
+        "slides_without_annotation": len(predictions) - len(known),
+    }
     if task.has_negative:
         negatives = [each for each in predictions if each.slide.label == 0]
         figures["by_lesion_size"] = {}

@@ -43,7 +43,9 @@ def predict(
         truth = None
         if annotations and (path := files.get(key(slide.slide_id))):
             if not bag.layout or not bag.layout.in_pixels:
-                raise CohortError(f"{slide.source.path}: no pixel coordinates to match {path} with; leave out --annotations")
+                raise CohortError(
+                    f"{slide.source.path}: no pixel coordinates to match {path} with; leave out --annotations"
+                )
             truth = annotations.positive_patches(path, bag.layout, about.task)
         elif annotations and about.task.has_negative and slide.label == 0:
             truth = np.zeros(len(scores), bool)

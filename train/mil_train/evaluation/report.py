@@ -64,7 +64,9 @@ def _slide_plots(predictions: Sequence[Prediction], classes: Sequence[str]) -> l
         if 0 < is_class.sum() < len(truth):
             roc.plot(*roc_curve(is_class, stated)[:2], label=name)
         bins = np.array_split(np.argsort(stated), min(CALIBRATION_BINS, len(truth)))
-        reliability.plot([stated[rows].mean() for rows in bins], [is_class[rows].mean() for rows in bins], "o-", label=name)
+        reliability.plot(
+            [stated[rows].mean() for rows in bins], [is_class[rows].mean() for rows in bins], "o-", label=name
+        )
     for axes in (roc, reliability):
         axes.plot([0, 1], [0, 1], ":", color="grey")
     matrix, table = confusion(truth, predicted, len(classes)), _axes("Predicted", "True")

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
-from torch.nn.functional import dropout
 
 from mil_train.methods.croco import Croco
 from mil_train.methods.mixture import posterior
 from mil_train.model import Branches
 
-# Subtyping only, where the student would otherwise just repeat its teacher.
-SHARPENING, FEATURE_DROPOUT = 2, 0.5
-X={}
+# Subtyping only, where the student would otherwise just repeat its teacher: it learns from the slides that the
+# teacher is sure of, and sees each moved as a whole, as another stain or scanner would move it.
+SHARPENING, CONFIDENCE, SHIFT_SD = 2, 0.95, 0.7
+
 
 class MixtureCroco(Croco):
     def _patch_level(self, out: Branches, labels: Tensor, directions: str = "both") -> Tensor:
@@ -45,13 +45,10 @@ class MixtureCroco(Croco):
     def unlabelled_loss(self, x: Tensor) -> Tensor:
         directions, levels = self.config.directions, self.config.levels
         belief, labels = self._targets(x)
-        if belief.max()<X.get('th',0): return x.new_zeros(())
-        if X.get('ict'):
-            px,pb=getattr(self,'prev',(x,belief));self.prev=x,belief;l=float(torch.rand(()));l=max(l,1-l)
-            x=l*x+(1-l)*px[torch.randint(len(px),(len(x),))];belief=l*belief+(1-l)*pb;labels=belief.expand(len(x),-1)
-        if X.get('nz'): x=x+X['nz']*torch.randn_like(x[:1])
         if not self.network.task.has_negative:
-            x = x * dropout(torch.ones_like(x[:1]), X.get('fd',FEATURE_DROPOUT))
+            if belief.max() < CONFIDENCE:
+                return x.new_zeros(())
+            x = x + SHIFT_SD * torch.randn_like(x[:1])
         out = self.network(x)
         loss = x.new_zeros(())
         if levels != "bag":
