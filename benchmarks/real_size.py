@@ -59,7 +59,7 @@ def step_seconds(store, slides, method, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--find", nargs="*", default=[], help="methods to train, on 16 bags, and test on 8")
-    parser.add_argument("--steps", type=int, default=300, help="of that training")
+    parser.add_argument("--steps", type=int, default=1000, help="of that training")
     parser.add_argument("--shift", type=float, default=1)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -24,6 +24,7 @@ static int handle(void** out) { *out = new int; return in_context(); }
 
 extern "C" {
 int cuInit(unsigned) { return SUCCESS; }
+int cuGetExportTable(const void**, const void*) { return NOT_FOUND; }  // NVRTC asks, for its cache
 int cuDriverGetVersion(int* version) { *version = 13000; return SUCCESS; }
 int cuDeviceGetCount(int* count) { *count = 1; return SUCCESS; }
 int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return SUCCESS; }

@@ -50,7 +50,7 @@ class TrainingConfig(Record):
     patience: PositiveInt = 8
     """Of 20 rounds."""
     min_validation: PositiveInt = 8
-    """Patients per class that a fifth must hold; with fewer, all are trained on and the schedule is fixed."""
+    """Patients per class that a fifth must hold; with fewer, the schedule is fixed."""
     cache_gb: NonNegativeFloat = 2
 
 

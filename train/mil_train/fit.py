@@ -27,6 +27,7 @@ class Fitted:
     histories: list[History]
     validation: dict[Slide, Floats]
     """Each validation slide's logits, from the members that did not train on it."""
+    stopped_early: bool
 
 
 def fit(
@@ -70,4 +71,4 @@ def fit(
         summary=summary,
         recipe=store.recipe,
     )
-    return Fitted(Checkpoint(about, Ensemble(members).eval()), histories, validation)
+    return Fitted(Checkpoint(about, Ensemble(members).eval()), histories, validation, divisions[0].stops_early)

@@ -142,7 +142,7 @@ class Trainer:
         """Keep the best round. The patch branch's pseudo-labels need time, so no early round is kept for its part."""
         history, model = self.history, self.network.config
         first = SETTLED_ROUND if model.patch_vote or model.encoder != "separate" else 0
-        rivals = history.validation_loss[first:]
+        rivals = history.validation_loss[first:] if self.division.stops_early else []
         weights = self.average.state_dict()
         if not rivals or rivals[-1] <= min(rivals):
             history.kept_round = index

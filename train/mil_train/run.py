@@ -106,10 +106,9 @@ def train(
             log.info("Fold %d of %d", fold + 1, folds.count)
             by_fold[fold] = folds.run(fold, store, progress)
     fitted = fit(store, training, task, config, states, progress)
-    if not fitted.validation:
-        notes.append(
-            "Too few labelled patients to spare any for validation: the schedule was fixed, and the probabilities are not calibrated"
-        )
+    if not fitted.stopped_early:
+        calibrated = f"calibrated on {len(fitted.validation)} slides" if fitted.validation else "not calibrated"
+        notes.append(f"Too few labelled patients to stop early: the schedule was fixed. Probabilities are {calibrated}")
         log.warning("%s", notes[-1])
 
     out_of_fold = [prediction for fold in sorted(by_fold) for prediction in by_fold[fold]]

@@ -1,5 +1,7 @@
 """A patch classifier whose logits are pooled. It is a backbone, and every model's instance branch."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -38,5 +40,7 @@ class SoftMaxPool(MaxPool):
         if self.training:
             scores = scores.detach().lerp(scores, self.pull)
         top = scores.amax(0, keepdim=True).detach()
-        pooled = top + torch.exp(scores - top).mean(0, keepdim=True).log()
+        count = torch.ones_like(scores[:, :1]).sum(0, keepdim=True)
+        sharpness = ((count / 256).log() / math.log(2)).clamp(min=1)  # or a large bag would dilute a small lesion
+        pooled = top + torch.exp(sharpness * (scores - top)).mean(0, keepdim=True).log() / sharpness
         return pooled * torch.exp(PACE * self.log_scale) + PACE * self.offset

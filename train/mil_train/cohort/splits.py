@@ -16,11 +16,13 @@ VALIDATION_PARTS = 5
 
 @dataclass(frozen=True)
 class Division:
-    """What one network learns from, and what it is validated on. No validation means a fixed schedule."""
+    """What one network learns from, and what it is validated on."""
 
     labelled: list[Slide]
     unlabelled: list[Slide]
     validation: list[Slide]
+    stops_early: bool = False
+    """Whether the validation slides are enough to choose a round. Fewer still serve calibration."""
 
 
 def _shuffled(patients: Iterable[str], *seed: object) -> list[str]:
@@ -86,15 +88,16 @@ def divide(slides: Sequence[Slide], task: Task, config: Config) -> list[Division
     members = config.training.members
     given = {slide.patient for slide in slides if slide.split == "val"}
     if any(slide.label is not None for slide in slides if slide.patient in given):
-        held = [given] * members
-    elif min(patients_per_class(slides, task)) >= VALIDATION_PARTS * config.training.min_validation:
-        held = deal(slides, VALIDATION_PARTS, "validation", config.seed)[:members]
+        held, stops_early = [given] * members, True
     else:
-        held = [set()] * members
+        per_part = min(patients_per_class(slides, task)) // VALIDATION_PARTS
+        held = deal(slides, VALIDATION_PARTS, "validation", config.seed)[:members] if per_part else [set()] * members
+        stops_early = per_part >= config.training.min_validation
     divisions = []
     for patients in held:
         rest, validation = hold_out(slides, patients)
         require_patients(rest, task, 2, "training")
         labelled = [slide for slide in rest if slide.label is not None]
-        divisions.append(Division(labelled, [slide for slide in rest if slide.label is None], validation))
+        unlabelled = [slide for slide in rest if slide.label is None]
+        divisions.append(Division(labelled, unlabelled, validation, stops_early))
     return divisions

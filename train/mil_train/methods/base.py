@@ -9,7 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from mil_train.backbones.base import BagOutput
 from mil_train.cohort.slides import Slide
-from mil_train.methods.mixture import FIRST_SHARE, patch_targets
+from mil_train.methods.mixture import FIRST_SHARE, patch_targets, patch_weights
 from mil_train.model import Branches, Network
 
 PREVALENCE_RATE = 0.01
@@ -44,11 +44,12 @@ class Method(nn.Module):
             return target.expand(len(x), -1)
         return target * patch_targets(self.teacher.patch_branch(x).evidence, progress)
 
-    def patch_loss(self, out: BagOutput, labels: Tensor) -> Tensor:
+    def patch_loss(self, out: BagOutput, labels: Tensor, x: Tensor, progress: float) -> Tensor:
         """With the running prevalence as an offset, the logits learn to be log likelihood ratios."""
         prevalence = self.network.prevalence
         prevalence.lerp_(labels.mean(0), PREVALENCE_RATE).clamp_(MIN_PREVALENCE, 0.5)
-        return bce(out.evidence + prevalence.logit(), labels)
+        weights = patch_weights(x, progress) if self.network.task.has_negative else None
+        return bce(out.evidence + prevalence.logit(), labels, weights)
 
     def supervised(self, x: Tensor, target: Tensor, progress: float) -> tuple[Tensor, Branches]:
         out = self.network(x)
@@ -56,7 +57,7 @@ class Method(nn.Module):
         return bag_level + self.instance_level(out, x, target, progress), out
 
     def instance_level(self, out: Branches, x: Tensor, target: Tensor, progress: float) -> Tensor:
-        return self.patch_loss(out.patch, self.pseudo_labels(x, target, progress))
+        return self.patch_loss(out.patch, self.pseudo_labels(x, target, progress), x, progress)
 
     def labelled_loss(self, slide: Slide, x: Tensor, progress: float) -> Tensor:
         return self.supervised(x, self.network.target(slide.label), progress)[0]

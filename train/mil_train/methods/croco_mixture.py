@@ -8,24 +8,24 @@ from mil_train.methods.croco import Croco
 from mil_train.methods.mixture import posterior
 from mil_train.model import Branches
 
-# Subtyping only, where the student would otherwise just repeat its teacher: it learns from the slides that the
-# teacher is sure of, and sees each moved as a whole, as another stain or scanner would move it.
-SHARPENING, CONFIDENCE, SHIFT_SD = 2, 0.95, 0.7
+# Subtyping only, where the student would otherwise just repeat its teacher: its targets are sharpened, and
+# it sees each slide moved as a whole, as another stain or scanner would move it.
+SHARPENING, SHIFT_SD = 2, 1.0
 
 
 class MixtureCroco(Croco):
-    def _patch_level(self, out: Branches, labels: Tensor, directions: str = "both") -> Tensor:
+    def _patch_level(self, out: Branches, labels: Tensor, x: Tensor, progress: float, directions: str) -> Tensor:
         """The pseudo-labels supervise p, and u where they single patches out."""
         loss = labels.new_zeros(())
         if directions != "instance_to_bag":
-            loss = loss + self.patch_loss(out.patch, labels)
+            loss = loss + self.patch_loss(out.patch, labels, x, progress)
         if directions != "bag_to_instance" and self.network.task.has_negative:
             loss = loss + bce(out.bag.evidence + self.network.prevalence.logit(), labels)
         return loss
 
     def instance_level(self, out: Branches, x: Tensor, target: Tensor, progress: float) -> Tensor:
         held = target if self.config.true_negatives else torch.ones_like(target)
-        return self._patch_level(out, self.pseudo_labels(x, held, progress))
+        return self._patch_level(out, self.pseudo_labels(x, held, progress), x, progress, "both")
 
     @torch.no_grad()
     def _targets(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,13 +46,11 @@ class MixtureCroco(Croco):
         directions, levels = self.config.directions, self.config.levels
         belief, labels = self._targets(x)
         if not self.network.task.has_negative:
-            if belief.max() < CONFIDENCE:
-                return x.new_zeros(())
             x = x + SHIFT_SD * torch.randn_like(x[:1])
         out = self.network(x)
         loss = x.new_zeros(())
         if levels != "bag":
-            loss = loss + self._patch_level(out, labels, directions)
+            loss = loss + self._patch_level(out, labels, x, 1, directions)
         if levels != "instance" and directions != "instance_to_bag":
             loss = loss + bce(out.patch.logits, belief)
         if levels != "instance" and directions != "bag_to_instance":
