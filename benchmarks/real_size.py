@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +14,8 @@ import torch
 from mil_engine.bench import peak_megabytes
 from mil_engine.slides.discover import Source
 from mil_engine.task import Task
+from mil_export.graphs import export_head
+from mil_train.backbones import BACKBONES
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import Division
 from mil_train.cohort.store import BagStore
@@ -20,9 +24,17 @@ from mil_train.evaluation.metrics import auc
 from mil_train.evaluation.predict import predict
 from mil_train.fit import fit
 from mil_train.loop import Trainer
+from mil_train.model import Ensemble, Network
 
 PATCHES, WIDTH, LESION = 20_000, 1024, 20
 TASK = Task(classes=["normal", "tumor"], has_negative=True)
+LARGEST_BAG = """
+import sys, numpy
+from mil_engine.backends.ort import OrtHeads
+from mil_engine.bench import peak_megabytes
+out = OrtHeads(sys.argv[2]).run(numpy.random.default_rng(0).random((200_000, 1024), numpy.float32))
+print(f"{sys.argv[1]}: attention sums to {out.attention.sum():.3f}; peak {peak_megabytes():.0f} MB")
+"""
 
 
 def write_bags(folder, count, shift):
@@ -37,7 +49,7 @@ def write_bags(folder, count, shift):
 
 
 def step_seconds(store, slides, method, steps):
-    """The mean, past the warm-up, with an unlabelled bag in each CroCo step. `None` is the backbone with nothing beside it."""
+    """The mean, past the warm-up, with an unlabelled bag in each CroCo step. `None` is the backbone alone."""
     config = resolve(method=method or "baseline")
     trainer = Trainer(store, Division(slides, slides, []), TASK, store.summary(slides), config, "timing")
     network = trainer.network
@@ -56,12 +68,30 @@ def step_seconds(store, slides, method, steps):
     return (time.perf_counter() - start) / steps
 
 
+def peak():
+    return f"peak so far {peak_megabytes():.0f} MB"
+
+
+def heads():
+    """Each backbone's default ensemble, exported, on the largest bag: in a process that holds no PyTorch."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for backbone in BACKBONES:
+            config, path = resolve(method="c2aug"), Path(scratch, "head.onnx")
+            members = [Network(WIDTH, TASK, backbone, config.model) for _ in range(config.training.members)]
+            export_head(Ensemble(members).eval().requires_grad_(False), WIDTH, path)
+            subprocess.run([sys.executable, "-c", LARGEST_BAG, backbone, path], check=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--find", nargs="*", default=[], help="methods to train, on 16 bags, and test on 8")
     parser.add_argument("--steps", type=int, default=1000, help="of that training")
     parser.add_argument("--shift", type=float, default=1)
+    parser.add_argument("--heads", action="store_true", help="run each exported backbone on 200,000 patches instead")
     given = parser.parse_args()
+    if given.heads:
+        heads()
+        return
     with tempfile.TemporaryDirectory() as scratch:
         slides = write_bags(Path(scratch), 24 if given.find else 6, given.shift)
         store = BagStore(slides, cache_gb=2)
@@ -70,9 +100,7 @@ def main():
             print(f"ABMIL alone: {plain:.3f} s a step, {torch.get_num_threads()} threads")
             for method in ("baseline", "c2aug", "croco"):
                 seconds = step_seconds(store, slides, method, 30)
-                print(
-                    f"{method}: {seconds:.3f} s a step, {seconds / plain:.1f} times that; peak so far {peak_megabytes():.0f} MB"
-                )
+                print(f"{method}: {seconds:.3f} s a step, {seconds / plain:.1f} times that; {peak()}")
         for method in given.find:
             config = resolve(method=method, training={"members": 1, "min_steps": given.steps})
             predictions = predict(fit(store, slides[:16], TASK, config).checkpoint, store, slides[16:])
@@ -84,7 +112,7 @@ def main():
             )
             right = sum(each.label == each.slide.label for each in predictions)
             print(
-                f"{method}: slide AUC {slide_auc:.3f}, patch AUC {patch_auc:.4f}, {right} of 8 right; peak {peak_megabytes():.0f} MB",
+                f"{method}: slide AUC {slide_auc:.3f}, patch AUC {patch_auc:.4f}, {right} of 8 right; {peak()}",
                 flush=True,
             )
 

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import tifffile
 from PIL import Image, ImageDraw
@@ -49,6 +50,26 @@ def write_svs(path, pixels, mpp=1.0, downsamples=(1, 4), tile=256, compression="
         for downsample in downsamples:
             level = np.asarray(Image.fromarray(pixels).reduce(downsample))
             tiff.write(level, tile=(tile, tile), compression=compression, description=stated.encode(), metadata=None)
+    return Path(path)
+
+
+def write_large_svs(path, tiles_a_side, tile=240):
+    """A 20x slide that is all tissue, quickly: 16 tiles in the RGB JPEG of Aperio's scanners, repeated at random."""
+    picture = draw_tissue(0, 8 * tile, 8 * tile)[2 * tile : 6 * tile, 2 * tile : 6 * tile]
+    tiles = picture.reshape(4, tile, 4, tile, 3).swapaxes(1, 2).reshape(16, tile, tile, 3)
+    chosen = np.random.default_rng(0).integers(16, size=(tiles_a_side, tiles_a_side))
+    streams = [imagecodecs.jpeg8_encode(each, 70, colorspace="RGB", outcolorspace="RGB") for each in tiles]
+    small = np.stack([Image.fromarray(each).reduce(16) for each in tiles])[chosen].swapaxes(1, 2)
+    options = {
+        "tile": (tile, tile),
+        "compression": "jpeg",
+        "description": "Aperio (drawn)\n|MPP = 0.5",
+        "metadata": None,
+    }
+    with tifffile.TiffWriter(path) as tiff:
+        rgb = {"dtype": "uint8", "compressionargs": {"outcolorspace": "rgb"}, "subsampling": (1, 1)}
+        tiff.write((streams[index] for index in chosen.flat), shape=(tiles_a_side * tile,) * 2 + (3,), **rgb, **options)
+        tiff.write(small.reshape(tiles_a_side * tile // 16, -1, 3), **options)
     return Path(path)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.bundle import Bundle
 from mil_engine.errors import ModelError
 from mil_engine.gpu import tensorrt
+from mil_engine.parity import PROBABILITY_LIMITS
 from mil_engine.patches import patches_of
 from mil_engine.task import Calibration, FeatureSummary, Task
 from mil_export import export, graphs
@@ -36,10 +38,10 @@ BINARY, SUBTYPES = (
 )
 
 
-def untrained(backbone, task, width=24, **settings):
+def untrained(backbone, task, features=24, **settings):
     torch.manual_seed(0)
     model = ModelConfig(**{"width": 32, "patch_vote": 0.5} | settings)
-    summary = FeatureSummary(mean=[0.5] * width, sd=[2] * width, usual_distance=0, limit=1)
+    summary = FeatureSummary(mean=[0.5] * features, sd=[2] * features, usual_distance=0, limit=1)
     calibration = Calibration(bias=[0] * len(task.classes))
     about = Description(
         method="baseline",
@@ -50,7 +52,7 @@ def untrained(backbone, task, width=24, **settings):
         summary=summary,
         recipe=None,
     )
-    return Checkpoint(about, Ensemble([Network(width, task, backbone, model)]).eval().requires_grad_(False))
+    return Checkpoint(about, Ensemble([Network(features, task, backbone, model)]).eval().requires_grad_(False))
 
 
 @pytest.mark.parametrize(
@@ -166,7 +168,7 @@ def test_gated_presets_have_their_published_size_and_export(tmp_path, name, mill
             round(sum(weight.numel() for weight in load.build_timm(preset, pretrained=False).parameters()) / 1e6)
             == millions
         )
-    shallow = type(preset)(**vars(preset) | {"arguments": {**preset.arguments, "depth": 1, "init_values": 1.0}})
+    shallow = replace(preset, arguments={**preset.arguments, "depth": 1, "init_values": 1.0})
     network = PatchEncoder(load.build_timm(shallow, pretrained=False), preset).eval().requires_grad_(False)
     probes = probe_patches(preset.patch_px)[:2]
     expected = network(torch.from_numpy(probes)).numpy()
@@ -187,27 +189,29 @@ def test_phikon_and_any_timm_model_load_from_local_weights(tmp_path):
     assert (recipe.patch_px, recipe.pooling, recipe.mean) == (160, "class_token", (0.5, 0.5, 0.5))
 
 
-def test_int8_is_checked_on_other_slides_never_the_default_and_builds(lab, scorer, tmp_path, monkeypatch):
-    (tmp_path / "slides").mkdir()
-    for number in range(6):
-        shutil.copy(lab.slide(number), tmp_path / "slides")
-    given = lab.checkpoint, "--out", tmp_path / "m.mil", "--precision", "int8"
+def test_int8_is_checked_on_other_slides_never_the_default_and_builds(lab, tmp_path, monkeypatch):
+    (slides := tmp_path / "slides").mkdir()
+    for number in range(2):
+        shutil.copy(lab.slide(number), slides)
+    untrained("abmil", BINARY, features=1024).save(tmp_path / "model.pt")
+    monkeypatch.setitem(PRESETS, "resnet50", replace(PRESETS["resnet50"], precisions=()))  # tested elsewhere
+    given = tmp_path / "model.pt", "--out", tmp_path / "m.mil", "--precision", "int8"
+    given += "--encoder", "resnet50", "--patch-um", 96, "--patch-px", 96
     cli("mil-export", *given, status=2)
-    cli("mil-export", *given, "--calibrate", tmp_path / "slides", "--check-slides", tmp_path / "slides", status=2)
-    cli("mil-export", *given, "--calibrate", tmp_path / "slides", "--trt")
+    cli("mil-export", *given, "--calibrate", slides, "--check-slides", slides, status=2)
+    cli("mil-export", *given, "--calibrate", slides, "--trt")
     manifest = Bundle.open(tmp_path / "m.mil").manifest
-    assert any("int8" in check.what and "3 slides" in check.what for check in manifest.parity)
+    assert any("int8" in check.what and "on 1 slides" in check.what for check in manifest.parity)
     assert "encoder.int8.plan" in manifest.files
     with Scorer(tmp_path / "m.mil") as default:
-        assert default.backend.precision != "int8"
+        expected = default.score(lab.slide(13))
+    assert expected.precision == "fp32"
     for backend in ("openvino", "onnxruntime"):
         with Scorer(tmp_path / "m.mil", Runtime(backend, "int8")) as quantised:
-            assert quantised.score(lab.slide(13)).probabilities == pytest.approx(
-                scorer.score(lab.slide(13)).probabilities, abs=0.02
-            )
+            assert quantised.score(lab.slide(13)).probabilities == pytest.approx(expected.probabilities, abs=0.02)
 
-    monkeypatch.setitem(export.check_slides.__globals__["PROBABILITY_LIMITS"], "int8", 1e-9)
+    monkeypatch.setitem(PROBABILITY_LIMITS, "int8", 1e-9)
     monkeypatch.setattr(export, "quantise", lambda exact, out, *_: shutil.copy(tmp_path / "m.mil" / out.name, out))
-    done = cli("mil-export", *given, "--out", tmp_path / "n.mil", "--calibrate", tmp_path / "slides", status=1)
+    done = cli("mil-export", *given, "--out", tmp_path / "n.mil", "--calibrate", slides, status=1)
     assert "worst probability" in done.stderr
     assert not (tmp_path / "n.mil").exists()

@@ -3,17 +3,20 @@
 import numpy as np
 import pytest
 
+import gpu_check
 from helpers import damage_tile, pixels_of, recipe, section_of
 from host_gpu import HostDecoder, HostDevice, Pixelwise, Queued
+from mil_engine import Runtime, Scorer
+from mil_engine.backends import ort_cuda
 from mil_engine.backends.ort import cpu_session, session_options
 from mil_engine.backends.ort_cuda import OrtNetwork
 from mil_engine.errors import OutOfDeviceMemoryError
-from mil_engine.gpu import decoder_check, feed, nvjpeg
+from mil_engine.gpu import backend, decoder_check, feed, nvjpeg
 from mil_engine.gpu.encoder import GpuEncoder, batch_for
 from mil_engine.gpu.nvrtc import compile_kernels
 from mil_engine.patches import Patches, patches_of
 from mil_engine.slides.slide import open_slide
-from synthetic import draw_tissue, write_svs
+from synthetic import draw_tissue, write_large_svs, write_svs
 
 
 @pytest.fixture
@@ -133,10 +136,9 @@ def test_gpu_decoding_is_off_until_approved_and_never_if_it_hides_damage(monkeyp
         assert decoder_check.start_decoder(device, "gpu") == (None, "cpu")
 
 
-def test_the_whole_gpu_backend_with_io_binding_equals_the_cpus(lab, scorer, monkeypatch):
-    from mil_engine import Runtime, Scorer
-    from mil_engine.backends import ort_cuda
-    from mil_engine.gpu import backend
+@pytest.fixture
+def device(monkeypatch):
+    """The `cuda` backend then runs on host memory, with ONNX Runtime's CPU provider."""
 
     def on_host(device, bundle, source):
         return Queued(device, OrtNetwork(cpu_session(bundle.file(source), session_options(1)), device.stream(), "cpu"))
@@ -145,6 +147,10 @@ def test_the_whole_gpu_backend_with_io_binding_equals_the_cpus(lab, scorer, monk
     monkeypatch.setattr(backend, "open_device", lambda index, api: device)
     monkeypatch.setattr(ort_cuda, "require_provider", lambda: None)
     monkeypatch.setattr(ort_cuda, "load_network", on_host)
+    return device
+
+
+def test_the_whole_gpu_backend_with_io_binding_equals_the_cpus(lab, scorer, device):
     with Scorer(lab.bundle, Runtime("cuda", "fp32")) as gpu:
         for path in (lab.slide(13), lab.features(12)):
             ours, expected = gpu.score(path), scorer.score(path)
@@ -154,3 +160,20 @@ def test_the_whole_gpu_backend_with_io_binding_equals_the_cpus(lab, scorer, monk
         pixels, features, _ = gpu.bundle.probes()
         assert np.allclose(np.asarray(gpu.backend.encoder.encode(patches_of(pixels))), features, atol=1e-3)
     assert not device.blocks
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+def test_gpu_check_runs_each_stage_and_approves_no_decoder_that_hides_damage(
+    lab, device, monkeypatch, tmp_path, lenient
+):
+    monkeypatch.setenv("MIL_CACHE", str(tmp_path))
+    monkeypatch.setattr("mil_engine.gpu.nvjpeg.NvJpeg", lambda _: HostDecoder(lenient))
+    monkeypatch.setattr(gpu_check, "GPU_BACKENDS", ["cuda"])
+    monkeypatch.setattr(gpu_check, "WORTHWHILE", 1e-6)
+    monkeypatch.setattr(gpu_check, "encoder_rate", lambda encoder, patches: 1.0)
+    monkeypatch.setattr(ort_cuda, "precisions", lambda runtime: ["fp32"])
+    rows = gpu_check.run(write_large_svs(tmp_path / "a.svs", 4), lab.bundle, Runtime())
+    assert "FAIL" not in {row["verdict"] for row in rows}
+    passed = {row["stage"] for row in rows if row["verdict"] == "pass"}
+    assert passed == {"decoder cpu", "cuda fp32"} | (set() if lenient else {"nvJPEG", "decoder gpu", "decoder both"})
+    assert (next((tmp_path / "decoders").iterdir()).read_text() == "cpu") == lenient

@@ -120,7 +120,7 @@ def test_unscanned_tiles_and_black_padding_are_glass(tmp_path):
     section = section_of(path)
     assert (section.tissue.kept != expected).sum() <= 2
     assert not section.tissue.kept[4:8, 4:8].any()
-    assert section.tissue.marks_share < 0.02
+    assert not section.tissue.marks[:, 17:].any()  # only the rim of the padding looks like a coverslip's edge
     beyond = section.slide.region(section.slide.levels[0], 1500, 0, 64, 64)
     assert (beyond[:, 36:] == 255).all()
 

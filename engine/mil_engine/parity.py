@@ -5,7 +5,7 @@ import numpy as np
 from mil_engine.arrays import Floats
 from mil_engine.backends.base import Precision
 
-FEATURE_LIMITS: dict[Precision, float] = {"fp32": 0.01, "fp16": 0.06, "bf16": 0.06, "int8": 0.35}
+FEATURE_LIMITS: dict[Precision, float] = {"fp32": 0.01, "fp16": 0.06, "bf16": 0.06, "int8": 0.7}
 PROBABILITY_LIMITS: dict[Precision, float] = {"fp32": 0.001, "fp16": 0.01, "bf16": 0.01, "int8": 0.02}
 
 

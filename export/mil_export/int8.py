@@ -1,8 +1,9 @@
 """The int8 encoder: symmetric Q/DQ ONNX, which the CPU runtimes run and TensorRT builds."""
 
+import io
 import logging
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,13 +20,13 @@ from mil_engine.reader import read_batches
 from mil_engine.recipe import Recipe
 from mil_engine.slides.discover import Source
 from mil_engine.slides.slide import SlideOptions
+from mil_train.encoders.probes import probe_patches
 
 # isort: split
 # After the engine's backend, which switches ONNX Runtime's telemetry off before it loads.
-from onnxruntime.quantization import CalibrationDataReader, quantize_static
+from onnxruntime.quantization import CalibrationDataReader, CalibrationMethod, quantize_static
 
-PATCHES, RANGE_PATCHES, RANGE_BATCH = 512, 128, 4
-X_RR = True
+PATCHES, RANGE_PATCHES = 256, 48
 
 
 def sample_patches(recipe: Recipe, slides: Sequence[Source], options: SlideOptions) -> Pixels:
@@ -43,8 +44,16 @@ def sample_patches(recipe: Recipe, slides: Sequence[Source], options: SlideOptio
 
 
 class _Reader(CalibrationDataReader):  # type: ignore[misc]
+    """One patch at a time, since the calibrator holds every layer's output for all that it is given at once."""
+
     def __init__(self, patches: Pixels) -> None:
-        self._batches = ({ENCODER_INPUT: patches[at : at + RANGE_BATCH]} for at in range(0, len(patches), RANGE_BATCH))
+        self._patches = patches
+
+    def __len__(self) -> int:
+        return len(self._patches)
+
+    def set_range(self, start_index: int, end_index: int) -> None:
+        self._batches = iter([{ENCODER_INPUT: self._patches[start_index:end_index]}])
 
     def get_next(self) -> dict[str, Pixels] | None:
         return next(self._batches, None)
@@ -67,21 +76,19 @@ def _correct(path: Path, found: Floats, exact: Floats) -> None:
 
 def quantise(exact: Path, out: Path, recipe: Recipe, slides: Sequence[Source], options: SlideOptions) -> None:
     """Write the int8 form of the graph `exact`, fitted to patches of `slides`."""
-    patches = sample_patches(recipe, slides, options)
+    # The probes too, so that the ranges hold tissue unlike these slides', and the self-check has a fair chance.
+    patches = np.concatenate([probe_patches(recipe.patch_px), sample_patches(recipe, slides, options)])
     logging.getLogger().addFilter(lambda record: "onnxruntime" not in record.pathname)  # it advises the root logger
-    quantize_static(
-        exact,
-        out,
-        _Reader(patches[:RANGE_PATCHES]),
-        op_types_to_quantize=["Conv", "MatMul", "Gemm", "Relu", "Add", "MaxPool"],
-        per_channel=True,
-        reduce_range=X_RR,
-        use_external_data_format=exact.with_name(f"{exact.name}.data").exists(),
-        extra_options={
-            "ActivationSymmetric": True,
-            "QuantizeBias": False,
-            "CalibMovingAverage": True,
-            "CalibMovingAverageConstant": 0.1,
-        },
-    )
+    with redirect_stdout(io.StringIO()):
+        quantize_static(
+            exact,
+            out,
+            _Reader(patches[:RANGE_PATCHES]),
+            op_types_to_quantize=["Conv", "MatMul", "Gemm", "Relu", "Add", "MaxPool"],
+            per_channel=True,
+            reduce_range=True,  # with 8-bit weights, a processor without VNNI overflows its 16-bit sums
+            calibrate_method=CalibrationMethod.Percentile,
+            use_external_data_format=exact.with_name(f"{exact.name}.data").exists(),
+            extra_options={"ActivationSymmetric": True, "QuantizeBias": False, "CalibStridedMinMax": 1},
+        )
     _correct(out, *(OrtEncoder(graph).encode(patches_of(patches)) for graph in (out, exact)))

@@ -51,7 +51,7 @@ class TrainingConfig(Record):
     """Of 20 rounds."""
     min_validation: PositiveInt = 8
     """Patients per class that a fifth must hold; with fewer, the schedule is fixed."""
-    cache_gb: NonNegativeFloat = 2
+    cache_gb: NonNegativeFloat = 2.0
 
 
 class C2AugConfig(Record):
@@ -102,7 +102,7 @@ class Config(Record):
     preset: Literal["default", "paper"] = "default"
     seed: NonNegativeInt = 0
     folds: Annotated[int, Field(ge=2)] | None = None
-    labelled_fraction: float = Field(1, gt=0, le=1)
+    labelled_fraction: float = Field(1.0, gt=0, le=1)
     negative_class: str | None = None
     target_sensitivity: Annotated[float, Field(gt=0, le=1)] | None = None
     model: ModelConfig = ModelConfig()

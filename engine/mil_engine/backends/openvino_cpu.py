@@ -1,6 +1,7 @@
 """OpenVINO on the CPU, and the one place that imports it."""
 
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,9 @@ except ImportError as error:
 finally:
     if sys.modules[_CONVERTER] is None:
         del sys.modules[_CONVERTER]
+
+# The bindings can deadlock, with the GIL, when two threads are both the first to convert a NumPy array.
+_ARRAYS = threading.Lock()
 
 
 @cache
@@ -56,9 +60,11 @@ class OpenVinoEncoder(HostEncoder):
     def _infer(self, batch: Pixels) -> Floats:
         request = self._idle.get()
         try:
-            request.start_async(batch, share_inputs=True)
+            with _ARRAYS:
+                request.start_async(batch, share_inputs=True)
             request.wait()
-            features: Floats = request.get_output_tensor().data.copy()
+            with _ARRAYS:
+                features: Floats = request.get_output_tensor().data.copy()
             return features
         finally:
             self._idle.put(request)

@@ -91,7 +91,8 @@ class TransMil(Backbone):
     def forward(self, h: Tensor) -> BagOutput:
         count = h.shape[0]
         side = square_side(count)
-        square = h.index_select(0, torch.arange(side * side, device=h.device) % count)  # refilled from the start
+        cells = torch.arange(side * side, device=h.device)
+        square = h.index_select(0, torch.where(cells < count, cells, cells - count))  # refilled from the start
         x = torch.cat([self.class_token, square])
         x = x + self.first(x)[0]
         x = torch.cat([x[:1], self.position(x[1:], side)])

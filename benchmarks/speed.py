@@ -1,0 +1,123 @@
+"""The CPU figures of docs/performance.md: whole processes, taking turns with the yardstick. Run it on an idle machine.
+
+The bundle must be of the yardstick's recipe: `resnet50`, 128 µm and 224 px. Linux only.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import openslide
+from PIL import Image
+
+from mil_engine import Scorer
+from mil_engine.bench import encoder_rate, reader_rate, seconds_of
+from mil_engine.machine import cores, cpu_name
+from mil_engine.pipeline import Seconds, open_section
+from mil_engine.slides.slide import SlideOptions
+
+BIN = Path(sys.executable).parent
+
+
+def process(*command):
+    """Seconds, peak megabytes, and the last line of its output."""
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
+        said = child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"This failed; run it alone to see why: {' '.join(map(str, command))}")
+    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, said.splitlines()[-1]
+
+
+def whole_processes(given, precisions):
+    """Name to the runs of each command. Ours start with warm caches, as on any day but the first."""
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def infer(slide, precision="auto"):
+            options = "--model", given.model, "--out", scratch, "--precision", precision, "--redo", "--json"
+            return process(BIN / "mil-infer", slide, *options)
+
+        commands = {
+            "yardstick": lambda: process(sys.executable, given.baseline, given.slide),
+            **{f"mil-infer, {each}": lambda each=each: infer(given.slide, each) for each in precisions},
+            "mil-train extract": lambda: process(
+                BIN / "mil-train", "extract", given.slide, "--out", tempfile.mkdtemp(dir=scratch)
+            ),
+        }
+        runs = {name: [] for name in commands}
+        for _ in range(given.runs):
+            for name, command in commands.items():
+                runs[name].append(command())
+        return runs | {f"mil-infer, {slide.name}, one run": [infer(slide)] for slide in given.also}
+
+
+def print_processes(runs, ceiling):
+    ours = json.loads(runs["mil-infer, auto"][0][2])
+    print("| Command | Patches | Seconds | Patches/s | Times the yardstick | Peak MB | Of the encoder alone | Answer |")
+    print("|---" * 8 + "|")
+    yardstick = None
+    for name, each in runs.items():
+        said = json.loads(each[0][2]) if each[0][2].startswith("{") else {"patches": ours["patches"]}
+        seconds, peak = (statistics.median(run[column] for run in each) for column in (0, 1))
+        rate = said["patches"] / seconds
+        yardstick = yardstick or rate
+        share = answer = ""
+        if "precision" in said:
+            answer = f"{said['precision']}, p = {list(said['probabilities'].values())[-1]:.4f}"
+            if said["precision"] == ours["precision"]:
+                encoding = statistics.median(json.loads(run[2])["seconds"]["encode"] for run in each)
+                share = f"{said['patches'] / encoding / ceiling:.0%}"
+        figures = f"{said['patches']} | {seconds:.1f} | {rate:.1f} | {rate / yardstick:.2f} | {peak:.0f}"
+        print(f"| {name} | {figures} | {share} | {answer} |", flush=True)
+
+
+def print_readers(slides, recipe):
+    print("\n| Reader alone, patches/s | OpenSlide + Pillow | Ours, 1 thread | Ours, every core |\n" + "|---" * 4 + "|")
+    for slide in slides:
+        section = open_section(slide, recipe, SlideOptions(), Seconds())
+        patches = replace(section.patches, corners=section.patches.corners[:1000])
+
+        def usual(slide=slide, patches=patches, grid=section.grid):
+            with openslide.OpenSlide(slide) as opened:
+                for corner in grid.level0(patches.corners // grid.side).tolist():
+                    image = opened.read_region(corner, grid.level.index, (grid.side,) * 2).convert("RGB")
+                    np.asarray(image.resize((patches.size,) * 2, Image.Resampling.BILINEAR))
+
+        with closing(section.slide):
+            rates = [
+                (len(patches) / seconds_of(usual), reader_rate(patches, 1), reader_rate(patches)) for _ in range(3)
+            ]
+        print(f"| {slide.name} | {' | '.join(f'{rate:.0f}' for rate in np.median(rates, axis=0))} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("slide", type=Path)
+    parser.add_argument("--model", type=Path, required=True)
+    parser.add_argument("--baseline", type=Path, required=True, help="the yardstick script")
+    parser.add_argument("--also", type=Path, nargs="*", default=[], help="further slides, each scored once")
+    parser.add_argument("--runs", type=int, default=3)
+    given = parser.parse_args()
+    with Scorer(given.model) as scorer:
+        bundle, backend = scorer.bundle, scorer.backend
+        section = open_section(given.slide, bundle.recipe, SlideOptions(), Seconds())
+        with closing(section.slide):
+            ceiling = statistics.median(encoder_rate(backend.encoder, section.patches) for _ in range(3))
+    print(f"{cores()} cores of {cpu_name()}; {backend.name} {backend.precision} alone: {ceiling:.1f} patches/s\n")
+    others = [each for each in ("fp32", "int8") if each in bundle.manifest.precisions and each != backend.precision]
+    print_processes(whole_processes(given, ["auto", *others]), ceiling)
+    print_readers([given.slide, *given.also], bundle.recipe)
+
+
+if __name__ == "__main__":
+    main()
