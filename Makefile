@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[train,cpu,serve,ray,dev]'
 	touch $@
@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/python examples/demo.py demo
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 lint: install
 	$(BIN)/ruff check .

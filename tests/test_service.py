@@ -175,7 +175,7 @@ def test_worklist_and_report_in_a_browser(lab, slides, tmp_path):
             wait_for(lambda: Result.stored(tmp_path / "out" / name) and Result.stored(tmp_path / "out" / "broken"))
             wait_for(lambda: all(job["result"] for job in httpx2.get(f"{address}/slides", trust_env=False).json()))
             page, faults = tool.chromium.launch(executable_path=chromium).new_page(), []
-            page.on("pageerror", lambda error: faults.append(error))
+            page.on("pageerror", lambda error: faults.append(error.message))
             page.on("console", lambda message: faults.append(message.text))
             page.goto(address)
             assert "not a readable slide" in page.inner_text("table")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,8 @@ def peak_megabytes(process: int | str = "self") -> float | None:
 
 
 def _measure(trial: Trial, launched: float) -> dict[str, Any]:
-    source, first_patch = source_of(Path(trial.slide)), []
+    source = source_of(Path(trial.slide))
+    first_patch: list[float] = []
 
     def note_first(done: int, total: int) -> None:
         if done and not first_patch:
@@ -97,9 +99,7 @@ def _measure(trial: Trial, launched: float) -> dict[str, Any]:
         heads = {}
         for size in BAG_SIZES:
             bag = np.random.default_rng(0).random((size, scorer.bundle.recipe.width), np.float32)
-            heads[size] = float(
-                np.median([seconds_of(lambda bag=bag: scorer.backend.heads.run(bag)) for _ in range(3)])
-            )  # type: ignore[misc]
+            heads[size] = float(np.median([seconds_of(partial(scorer.backend.heads.run, bag)) for _ in range(3)]))
     p50, p95 = np.percentile(latencies, [50, 95]).tolist()
     return {
         **result.model_dump(include={"backend", "precision", "device", "patches", "probabilities"}),

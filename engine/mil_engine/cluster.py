@@ -89,7 +89,8 @@ def spread(
         def hire(place: tuple[int, int]) -> tuple[Any, tuple[int, int]]:
             return ray.remote(_Worker).options(num_cpus=place[0], num_gpus=place[1]).remote(start, place[0]), place
 
-        idle, running = [hire(place) for place in places], {}
+        idle = [hire(place) for place in places]
+        running: dict[Any, tuple[Any, Item]] = {}
         while waiting or running:
             while waiting and idle:
                 worker, item = idle.pop(), waiting.popleft()

@@ -36,7 +36,7 @@ class Grid:
 
     def level0(self, cells: Ints) -> Ints:
         """Top-left (x, y) in level-0 pixels of cells given as (column, row)."""
-        return np.rint(cells * self.side_level0).astype(np.int64)
+        return np.asarray(np.rint(cells * self.side_level0), np.int64)
 
 
 def true_downsample(full: tuple[int, int], size: tuple[int, int], tile_px: int, stated: float) -> float:

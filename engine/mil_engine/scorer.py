@@ -157,7 +157,8 @@ class Scorer:
                 with seconds.stage("heads"):
                     heads = backend.heads.run(encoded.features)
             doubts, layout, damaged = [], encoded.layout, encoded.damaged
-        label, probabilities, quality = judge(heads, manifest, doubts, section and section.tissue.marks_share, damaged)
+        marks_share = section.tissue.marks_share if section else None
+        label, probabilities, quality = judge(heads, manifest, doubts, marks_share, damaged)
         found = {
             "status": "ok",
             "label": label,

@@ -25,7 +25,7 @@ class Task(Record):
 class Calibration(Record):
     """probabilities = softmax(scale * logits + bias)"""
 
-    scale: float = Field(1.0, gt=0)
+    scale: float = Field(default=1.0, gt=0)
     bias: list[float]
     threshold: float | None = None
     """If set, a slide is negative only when 1 - P(negative) is below this."""

@@ -75,7 +75,7 @@ def check_encoder(graph: Path, probes: Pixels, reference: Floats, precision: Pre
 
 
 def check_slides(bundle: Bundle, precision: Precision, slides: Sequence[Source], options: SlideOptions) -> list[Check]:
-    """Score `slides` as `mil-infer` would, in `precision` and in fp32. Raises `BackendError` if nothing here runs it."""
+    """Score `slides` as `mil-infer` would, in `precision` and in fp32. Raises `BackendError` if nothing runs it."""
     calibration, probability_errors, score_errors = bundle.manifest.calibration, [], []
     with ExitStack() as stack:
         backends = [

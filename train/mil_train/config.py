@@ -20,7 +20,7 @@ BackboneName = Literal["abmil", "clam", "dsmil", "transmil", "dtfd", "maxpool"]
 
 
 class ModelConfig(Record):
-    width: int = Field(128, ge=8, le=1024, multiple_of=8)
+    width: int = Field(default=128, ge=8, le=1024, multiple_of=8)
     dropout: Rate = 0.25
     patch_branch: Literal["instance", "bag"] = "instance"
     """`bag` makes the second branch another backbone: CroCo's "bag cls. + bag cls."."""
@@ -36,7 +36,7 @@ class ModelConfig(Record):
 
 
 class TrainingConfig(Record):
-    members: int = Field(3, ge=1, le=5)
+    members: int = Field(default=3, ge=1, le=5)
     """Networks trained and averaged. Each is validated on another fifth of the labelled patients."""
     epochs: PositiveInt = 10
     min_steps: PositiveInt = 2000
@@ -66,7 +66,7 @@ class C2AugConfig(Record):
     expansion_limit: Literal["own_size", "largest_bag"] = "own_size"
     expansion_keeps_input: bool = True
     compression: bool = True
-    max_ratio: int = Field(4, ge=2)
+    max_ratio: int = Field(default=4, ge=2)
     donor_bags: NonNegativeInt = 0
     """0 is all."""
     donor_counts: Literal["random", "equal"] = "random"
@@ -102,7 +102,7 @@ class Config(Record):
     preset: Literal["default", "paper"] = "default"
     seed: NonNegativeInt = 0
     folds: Annotated[int, Field(ge=2)] | None = None
-    labelled_fraction: float = Field(1.0, gt=0, le=1)
+    labelled_fraction: float = Field(default=1.0, gt=0, le=1)
     negative_class: str | None = None
     target_sensitivity: Annotated[float, Field(gt=0, le=1)] | None = None
     model: ModelConfig = ModelConfig()

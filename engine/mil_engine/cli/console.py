@@ -56,9 +56,8 @@ class Command(click.Command):
         except BrokenPipeError:
             raise
         except OSError as raised:
-            error = MilError(
-                f"{raised.filename or 'a file'}: {raised.strerror or first_line(raised)}; check the path, its rights and the free space"
-            )
+            cause = f"{raised.filename or 'a file'}: {raised.strerror or first_line(raised)}"
+            error = MilError(f"{cause}; check the path, its rights and the free space")
         click.echo(f"Error: {printable(str(error))}", err=True)
         ctx.exit(error.exit_status)
 

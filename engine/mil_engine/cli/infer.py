@@ -19,9 +19,8 @@ def _show_devices(runtime: Runtime) -> None:
     from mil_engine.backends.choose import survey
 
     for found in survey(runtime):
-        say(
-            f"{found.backend:12} {'usable' if found.usable else 'unusable':9} {found.detail} {' '.join(found.precisions)}"
-        )
+        state = "usable" if found.usable else "unusable"
+        say(f"{found.backend:12} {state:9} {found.detail} {' '.join(found.precisions)}")
 
 
 @click.command(cls=Command)

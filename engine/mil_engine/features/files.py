@@ -23,8 +23,8 @@ FEATURE_KEYS = ("features", "feats")
 
 
 def _checksum(features: Floats, layout: Layout) -> str:
-    content = hashlib.sha256(np.ascontiguousarray(features, np.float32))
-    content.update(np.ascontiguousarray(layout.coords, np.int64))
+    content = hashlib.sha256(np.ascontiguousarray(features, np.float32).data)
+    content.update(np.ascontiguousarray(layout.coords, np.int64).data)
     return content.hexdigest()
 
 

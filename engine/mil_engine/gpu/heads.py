@@ -39,5 +39,6 @@ class GpuHeads:
     def close(self) -> None:
         with self.device.current():
             self.device.await_stream(self.network.stream)
-            for part in (self.network, self._input, self._sums, *self._outputs):
-                part.release()
+            self.network.release()
+            for buffer in (self._input, self._sums, *self._outputs):
+                buffer.release()

@@ -38,7 +38,8 @@ def _regions(result: Result, layout: Layout, name: str, hot: Ints) -> Iterator[s
     title = f"{name} hot region{' (needs review)' if result.quality.needs_review else ''}"
     common = {"objectType": "annotation", "name": title, "classification": {"name": name, "color": REGION_COLOUR}}
     for geometry, measured in zip(shapely.to_geojson(outlines), sizes, strict=True):
-        yield f'{{"type":"Feature","geometry":{geometry},"properties":{json.dumps(common | {"measurements": measured})}}}'
+        properties = json.dumps(common | {"measurements": measured})
+        yield f'{{"type":"Feature","geometry":{geometry},"properties":{properties}}}'
 
 
 def geojson(result: Result, layout: Layout, names: Sequence[str], heads: HeadOutputs) -> str:

@@ -27,7 +27,7 @@ class DicomTiles(Tiles):
         image = self._image
         if image.transfer_syntax != JPEGBaseline8Bit:
             return None
-        stored = image.get_encoded_tile(Point(column, row), image.default_z, image.default_path)
+        stored: bytes = image.get_encoded_tile(Point(column, row), image.default_z, image.default_path)
         return stream_head(None, image.photometric_interpretation == "RGB") + stored[2:]
 
     def decode(self, column: int, row: int) -> Pixels:

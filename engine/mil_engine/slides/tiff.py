@@ -91,7 +91,7 @@ class TiffSlide(SlideFile):
         first = pages[0]
         pages += [page.aspage() for page in first.pages or ()]
         file = self._tiff.filehandle
-        file.seek(self._tiff.pages.next_page_offset)
+        file.seek(self._tiff.pages.next_page_offset or 0)
         cut_off = any(file.read(self._tiff.tiff.offsetsize))
         if cut_off or any(np.add(page.dataoffsets, page.databytecounts).max() > file.size for page in pages):
             raise InputError("the file is cut off; copy it again")

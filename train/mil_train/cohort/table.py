@@ -86,7 +86,7 @@ def read_table(path: Path, known_headers: Collection[str]) -> Table:
     if len(rows) > limits.SHEET_ROWS:
         raise CohortError(f"{path}: over the limit of {limits.SHEET_ROWS:,} rows")
     header = [header_key(cell) if matches else str(index + 1) for index, cell in enumerate(rows[at])]
-    body = []
+    body: list[tuple[int, list[str]]] = []
     for number, row in enumerate(rows, 1):
         cells = [" ".join(cell.split()) for cell in row] + [""] * len(header)
         if not matches and not body and sum(map(bool, cells)) < 2:

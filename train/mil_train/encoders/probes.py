@@ -29,4 +29,4 @@ def probe_patches(side: int) -> Pixels:
         density = (nuclei * chromatin * rng.uniform(1, 2) + 0.15)[..., None] * HAEMATOXYLIN
         density += (stroma * rng.uniform(0.2, 0.9))[..., None] * EOSIN
         patches.append(244 * np.exp(-density * tissue[..., None]) + rng.normal(0, 2, (side, side, 3)))
-    return np.clip(patches, 0, 255).astype(np.uint8)
+    return np.asarray(np.clip(patches, 0, 255), np.uint8)

@@ -24,7 +24,7 @@ class TorchCpuEncoder(HostEncoder):
     """One single-threaded call per core, which beats one call on all cores."""
 
     def __init__(self, network: PatchEncoder, recipe: Recipe) -> None:
-        self._network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._network = network.to(memory_format=torch.channels_last)
         self.batch_size = max(1, 4 * 224**2 // recipe.patch_px**2)
 
     def _encode(self, batch: Pixels) -> Floats:

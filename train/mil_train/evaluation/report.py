@@ -98,8 +98,9 @@ def _embedding_plots(checkpoint: Checkpoint, store: BagStore, predictions: Seque
     by_bag, by_patch = _axes("", ""), _axes("", "")
     places, labels = _tsne(np.concatenate(bags)), np.array([slide.label for slide in slides])
     for label, name in enumerate(checkpoint.about.task.classes):
-        by_bag.scatter(*places[labels == label].T, s=12, label=name)
-    dots = by_patch.scatter(*_tsne(np.concatenate(patches)).T, s=8, c=np.concatenate(scores), vmin=0, vmax=1)
+        by_bag.scatter(places[labels == label, 0], places[labels == label, 1], s=12, label=name)
+    x, y = _tsne(np.concatenate(patches)).T
+    dots = by_patch.scatter(x, y, s=8, c=np.concatenate(scores), vmin=0, vmax=1)
     by_patch.figure.colorbar(dots, label="Patch score")
     return [_plot("t-SNE of slides", by_bag), _plot("t-SNE of each slide's top patch and random ones", by_patch)]
 

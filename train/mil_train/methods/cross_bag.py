@@ -46,7 +46,8 @@ class CrossBag(nn.Module):
         order = order[torch.arange(len(x) + -len(x) % ratio, device=x.device) % len(x)]
         folds = x.index_select(0, order).view(-1, ratio, x.shape[1])
         weights = (folds @ self.fold_query / x.shape[1] ** 0.5).softmax(1)
-        return (weights[:, None] @ folds)[:, 0]
+        pooled: Tensor = weights[:, None] @ folds
+        return pooled[:, 0]
 
     def _input(self, slide: Slide, x: Tensor, keep: bool) -> Tensor:
         """Table 4's "No Keep" swaps a negative bag for donors."""

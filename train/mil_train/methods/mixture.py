@@ -19,7 +19,7 @@ SHARED_UNTIL, RANKED_UNTIL = 0.1, 0.2
 
 
 def posterior(log_ratios: Tensor) -> tuple[Tensor, Tensor]:
-    """From log r [N, K]: each patch's probability [N, K] if the bag holds the class, and the log odds [1, K] of that."""
+    """From log r [N, K]: the patches' probabilities [N, K] given the class, and the bag's log odds [1, K]."""
     least = min(1 / len(log_ratios), MAX_SHARE)
     shares = torch.logspace(math.log10(least), math.log10(MAX_SHARE), SHARES, device=log_ratios.device)[:, None, None]
     joint = shares.log() + log_ratios  # [shares, N, K]
