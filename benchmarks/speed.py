@@ -14,6 +14,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import openslide
@@ -24,6 +25,9 @@ from mil_engine.bench import encoder_rate, reader_rate, seconds_of
 from mil_engine.machine import cores, cpu_name
 from mil_engine.pipeline import Seconds, open_section
 from mil_engine.slides.slide import SlideOptions
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+from synthetic import write_large_svs
 
 BIN = Path(sys.executable).parent
 
@@ -100,6 +104,21 @@ def print_readers(slides, recipe):
         print(f"| {slide.name} | {' | '.join(f'{rate:.0f}' for rate in np.median(rates, axis=0))} |", flush=True)
 
 
+def print_writing(scorer):
+    """The heads and the outputs of a drawn slide of 20,000 patches, without the wait for its features."""
+    with tempfile.TemporaryDirectory() as scratch:
+        slide = write_large_svs(Path(scratch, "large.svs"), tiles_a_side=152)
+        summary, rng = scorer.bundle.manifest.summary, np.random.default_rng(0)
+
+        def encode(patches, progress):
+            return rng.normal(summary.mean, summary.sd, (len(patches), len(summary.sd))).astype(np.float32)
+
+        with mock.patch.object(scorer.backend.encoder, "encode", encode):
+            results = [scorer.score(slide, Path(scratch, str(run))) for run in range(3)]
+    heads, write = (statistics.median(result.seconds[stage] for result in results) for stage in ("heads", "write"))
+    print(f"{results[0].patches} patches: heads {heads:.2f} s, outputs {write:.2f} s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("slide", type=Path)
@@ -113,6 +132,7 @@ def main():
         section = open_section(given.slide, bundle.recipe, SlideOptions(), Seconds())
         with closing(section.slide):
             ceiling = statistics.median(encoder_rate(backend.encoder, section.patches) for _ in range(3))
+        print_writing(scorer)
     print(f"{cores()} cores of {cpu_name()}; {backend.name} {backend.precision} alone: {ceiling:.1f} patches/s\n")
     others = [each for each in ("fp32", "int8") if each in bundle.manifest.precisions and each != backend.precision]
     print_processes(whole_processes(given, ["auto", *others]), ceiling)

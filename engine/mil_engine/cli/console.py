@@ -1,5 +1,6 @@
 """What all commands share on the terminal: logs and progress on stderr, and errors in one line."""
 
+import io
 import logging
 import os
 import sys
@@ -41,6 +42,8 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         # NumPy does only small sums here, and its idle BLAS threads would spin on the encoder's cores.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # for a slide name outside the console's encoding
         for package in ("mil_engine", "mil_train", "mil_export"):
             logger = logging.getLogger(package)
             logger.setLevel(logging.INFO)
