@@ -24,15 +24,10 @@ from mil_engine.gpu import nvjpeg, plans, tensorrt
 from mil_engine.gpu.device import Buffer
 
 
-def drive(api, slide, driver, *python_path):
-    paths = os.pathsep.join(map(str, [NATIVE.parent, *python_path]))
-    environment = os.environ | {"LD_LIBRARY_PATH": str(driver.parent), "PYTHONPATH": paths}
-    command = [sys.executable, NATIVE / "drive.py", api, slide]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-
-
 def test_cuda_bindings_take_our_calls(lab):
-    done = drive("cuda-bindings", lab.slide(0), host_driver())
+    environment = os.environ | {"LD_LIBRARY_PATH": str(host_driver().parent), "PYTHONPATH": str(NATIVE.parent)}
+    command = [sys.executable, NATIVE / "drive.py", "cuda-bindings", lab.slide(0)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert (done.stdout, done.returncode) == ("agrees\n", 0), done.stderr
 
 

@@ -118,7 +118,7 @@ Settings = dict[str, Any]
 
 # Where a method's defaults differ from those above.
 METHOD_DEFAULTS: dict[str, Settings] = {
-    "c2aug": {"model": {"patch_vote": 0.5}},
+    "c2aug": {"model": {"patch_vote": 0.75}},
     "croco": {"model": {"patch_vote": 0.5, "encoder": "led"}},
 }
 
