@@ -192,8 +192,14 @@ def _train(
 
 
 _training = click.command(cls=Command)(_train)
+_rival = click.Option(
+    ["--rival"],
+    type=click.Choice(["mixupmil", "rankmix", "dpbaug", "mean-teacher", "fixmatch", "freematch"]),
+    help="Add a method that the C²Aug or CroCo paper compares with.",
+)
 for method, summary in METHODS.items():
-    main.add_command(Command(method, callback=_training.callback, params=_training.params, help=summary))
+    params = [*_training.params, *([_rival] if method == "baseline" else [])]
+    main.add_command(Command(method, callback=_training.callback, params=params, help=summary))
 
 
 @main.command("evaluate", cls=Command)

@@ -16,12 +16,15 @@ FORMAT_VERSION = 1
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 MethodName = Literal["baseline", "c2aug", "croco"]
+RivalName = Literal["mixupmil", "rankmix", "dpbaug", "mean-teacher", "fixmatch", "freematch"]
 BackboneName = Literal["abmil", "clam", "dsmil", "transmil", "dtfd", "maxpool"]
 
 
 class ModelConfig(Record):
     width: int = Field(default=128, ge=8, le=1024, multiple_of=8)
     dropout: Rate = 0.25
+    projection: Literal["linear", "cnn"] = "linear"
+    """`cnn` learns from bags of 32 px images in place of features."""
     patch_branch: Literal["instance", "bag"] = "instance"
     """`bag` makes the second branch another backbone: CroCo's "bag cls. + bag cls."."""
     patch_pooling: Literal["max", "log_mean_exp"] = "log_mean_exp"
@@ -95,9 +98,21 @@ class CrocoConfig(Record):
     """Apply C²Aug to the labelled bags."""
 
 
+class RivalsConfig(Record):
+    weight: NonNegativeFloat = 1.0
+    """Of the loss on the pseudo-bag, or on the unlabelled bag."""
+    mixed_share: Share = 0.5
+    alpha: PositiveFloat = 1.0
+    key_share: float = Field(default=0.25, gt=0, le=1)
+    noise: NonNegativeFloat = 0.1
+    dropout: Rate = 0.5
+    confidence: Share = 0.95
+
+
 class Config(Record):
     format_version: int = FORMAT_VERSION
     method: MethodName = "baseline"
+    rival: RivalName | None = None
     backbone: BackboneName = "abmil"
     preset: Literal["default", "paper"] = "default"
     seed: NonNegativeInt = 0
@@ -109,6 +124,7 @@ class Config(Record):
     training: TrainingConfig = TrainingConfig()
     c2aug: C2AugConfig = C2AugConfig()
     croco: CrocoConfig = CrocoConfig()
+    rivals: RivalsConfig = RivalsConfig()
 
     def toml(self) -> str:
         return tomli_w.dumps(self.model_dump(exclude_none=True))
@@ -139,13 +155,14 @@ PAPER: Settings = {
 PAPER_CROCO: Settings = {"model": {"encoder": "shared"}, "training": {"optimiser": "sgd", "learning_rate": 1e-3}}
 
 
-def _merged(*layers: Settings) -> Settings:
-    merged: Settings = {}
+def merged(*layers: Settings) -> Settings:
+    """Later layers win, key by key within each table."""
+    settings: Settings = {}
     for layer in layers:
         for key, value in layer.items():
-            below = merged.get(key)
-            merged[key] = below | value if isinstance(value, dict) and isinstance(below, dict) else value
-    return merged
+            below = settings.get(key)
+            settings[key] = below | value if isinstance(value, dict) and isinstance(below, dict) else value
+    return settings
 
 
 def resolve(file: Path | None = None, **given: Any) -> Config:
@@ -157,11 +174,13 @@ def resolve(file: Path | None = None, **given: Any) -> Config:
         except ValueError as error:
             raise UsageError(f"{file}: not UTF-8 TOML ({first_line(error)})") from error
         require_version(stored.get("format_version", FORMAT_VERSION), FORMAT_VERSION, file, UsageError)
-    chosen = _merged(stored, {key: value for key, value in given.items() if value is not None})
+    chosen = merged(stored, {key: value for key, value in given.items() if value is not None})
     method = str(chosen.get("method"))
-    preset = _merged(PAPER, PAPER_CROCO if method == "croco" else {}) if chosen.get("preset") == "paper" else {}
+    if chosen.get("rival") and chosen.get("method", "baseline") != "baseline":
+        raise UsageError(f"a rival takes the place of {method}; run `mil-train baseline --rival {chosen['rival']}`")
+    preset = merged(PAPER, PAPER_CROCO if method == "croco" else {}) if chosen.get("preset") == "paper" else {}
     try:
-        return Config.model_validate(_merged(METHOD_DEFAULTS.get(method, {}), preset, chosen))
+        return Config.model_validate(merged(METHOD_DEFAULTS.get(method, {}), preset, chosen))
     except ValidationError as error:
         fault = error.errors()[0]
         setting = ".".join(map(str, fault["loc"]))

@@ -71,7 +71,7 @@ class Trainer:
         torch.manual_seed(self.seed)
         self.network = Network(store.width, task, config.backbone, config.model)
         self.network.mean, self.network.sd = torch.tensor(summary.mean), torch.tensor(summary.sd)
-        self.method = build_method(self.network, config, division).to(training_device())
+        self.method = build_method(self.network, config, division, self._standardised).to(training_device())
         self.average, self.kept = (copy.deepcopy(self.network).eval().requires_grad_(False) for _ in range(2))
         trained = [parameter for parameter in self.method.parameters() if parameter.requires_grad]
         rate, decay = self.settings.learning_rate, self.settings.weight_decay * (100 / len(division.labelled)) ** 0.5

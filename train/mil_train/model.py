@@ -11,6 +11,7 @@ from mil_train.backbones import BACKBONES
 from mil_train.backbones.base import Backbone, BagOutput
 from mil_train.backbones.maxpool import MaxPool, SoftMaxPool
 from mil_train.config import BackboneName, ModelConfig
+from mil_train.small_cnn import SmallCnn
 
 
 @dataclass
@@ -34,8 +35,9 @@ class Network(nn.Module):
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("sd", torch.ones(features))
         self.register_buffer("prevalence", torch.full((channels,), 0.5))
-        self.project = nn.Linear(features, config.width)
-        self.project_patch = nn.Linear(features, config.width) if config.encoder == "separate" else None
+        projection = SmallCnn if config.projection == "cnn" else nn.Linear
+        self.project = projection(features, config.width)
+        self.project_patch = projection(features, config.width) if config.encoder == "separate" else None
         self.dropout = nn.Dropout(config.dropout)
         self.bag: Backbone = BACKBONES[backbone](config, channels)
         instance = MaxPool if config.patch_pooling == "max" else SoftMaxPool
@@ -44,7 +46,7 @@ class Network(nn.Module):
     def standardise(self, features: Tensor) -> Tensor:
         return (features - self.mean).div_(self.sd)
 
-    def _encode(self, layer: nn.Linear, x: Tensor) -> Tensor:
+    def _encode(self, layer: nn.Module, x: Tensor) -> Tensor:
         h: Tensor = self.dropout(layer(x).relu())
         return h
 
@@ -70,7 +72,9 @@ class Network(nn.Module):
     def on_raw(self, features: Tensor) -> Branches:
         """The same for inference, with the standardisation folded into the weights to spare a copy of the bag."""
 
-        def projected(layer: nn.Linear) -> Tensor:
+        def projected(layer: nn.Module) -> Tensor:
+            if not isinstance(layer, nn.Linear):
+                return self._encode(layer, self.standardise(features))
             weight = layer.weight / self.sd
             return linear(features, weight, layer.bias - (weight * self.mean).sum(1)).relu()
 
@@ -78,11 +82,14 @@ class Network(nn.Module):
         return Branches(self.bag(h), self.patch(projected(self.project_patch) if self.project_patch else h))
 
     def class_logits(self, out: Branches) -> Tensor:
-        """[1, classes], for a softmax."""
         logits = out.bag.logits
+        if self.task.has_negative and (vote := self.config.patch_vote):
+            logits = (1 - vote) * logits + vote * out.patch.logits
+        return self.over_classes(logits)
+
+    def over_classes(self, logits: Tensor) -> Tensor:
+        """From the channels' logits [1, K] to [1, classes], for a softmax."""
         if self.task.has_negative:
-            if vote := self.config.patch_vote:
-                logits = (1 - vote) * logits + vote * out.patch.logits
             return torch.cat([torch.zeros_like(logits[:, :1]), logits], dim=1)
         return logits.clamp(max=0) - torch.log(1 + torch.exp(-logits.abs()))  # log sigmoid, safe in any runtime
 

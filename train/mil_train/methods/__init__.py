@@ -1,15 +1,24 @@
 """Training methods. Each turns a step's bags into a loss, for the one loop in `mil_train.loop`."""
 
+from mil_engine.errors import CohortError
 from mil_train.cohort.splits import Division
 from mil_train.config import Config
 from mil_train.methods.base import Method
 from mil_train.methods.c2aug import C2Aug
 from mil_train.methods.croco import Croco
 from mil_train.methods.croco_mixture import MixtureCroco
+from mil_train.methods.rivals import AUGMENTING, SEMI_SUPERVISED
+from mil_train.methods.rivals.mixing import ReadBags
 from mil_train.model import Network
 
 
-def build_method(network: Network, config: Config, division: Division) -> Method:
+def build_method(network: Network, config: Config, division: Division, read: ReadBags) -> Method:
+    if config.rival in AUGMENTING:
+        return AUGMENTING[config.rival](network, config.rivals, division.labelled, read)
+    if config.rival:
+        if not division.unlabelled:
+            raise CohortError(f"{config.rival} needs unlabelled slides; list some, or give --labelled-fraction")
+        return SEMI_SUPERVISED[config.rival](network, config.rivals)
     if config.method != "croco":
         method = Method(network)
     else:

@@ -14,6 +14,12 @@ from mil_train.model import Branches, Network
 
 PREVALENCE_RATE = 0.01
 MIN_PREVALENCE = 1e-4
+RAMP_START, RAMP_END = 0.25, 0.35
+
+
+def ramp(progress: float) -> float:
+    """From 0 to 1, for a loss that rests on the network's own predictions, which start as noise."""
+    return min(1, max(0, progress - RAMP_START) / (RAMP_END - RAMP_START))
 
 
 @torch.no_grad()

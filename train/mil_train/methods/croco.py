@@ -9,10 +9,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from mil_train.config import CrocoConfig
-from mil_train.methods.base import Method
+from mil_train.methods.base import Method, ramp
 from mil_train.model import Branches, Network
-
-RAMP_START, RAMP_END = 0.25, 0.35
 
 
 class Croco(Method):
@@ -48,8 +46,7 @@ class Croco(Method):
         return bce(p, torch.zeros_like(p), 1 - target) + self._cross(u, p, target)
 
     def unlabelled_weight(self, progress: float) -> float:
-        ramp = min(1, max(0, progress - RAMP_START) / (RAMP_END - RAMP_START)) if self.config.ramp else 1
-        return self.config.tau * ramp
+        return self.config.tau * (ramp(progress) if self.config.ramp else 1)
 
     def unlabelled_loss(self, x: Tensor) -> Tensor:
         out = self.network(x)

@@ -1,0 +1,19 @@
+"""DPBAug (Dong et al. 2025), as section 2 of the C²Aug paper describes it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from mil_train.cohort.slides import Slide
+from mil_train.methods.rivals.mixing import Mixing
+
+PARTNERS = 3
+
+
+class DpbAug(Mixing):
+    def pseudo_bag(self, slide: Slide, x: Tensor) -> tuple[Tensor, list[tuple[Slide, float]]]:
+        """Equally many key patches from this bag and from three others of its class."""
+        bags = [x, *(other for _, other in self.partners(slide, PARTNERS, same_class=True))]
+        count = math.ceil(self.config.key_share * min(map(len, bags)))
+        return torch.cat([self.key_patches(bag, count) for bag in bags]), [(slide, 1)]

@@ -1,0 +1,17 @@
+"""MixupMIL (Gadermayr et al. 2023), in its intra-slide, multilinear form."""
+
+import torch
+from torch import Tensor
+
+from mil_train.cohort.slides import Slide
+from mil_train.methods.rivals.mixing import Mixing
+
+
+class MixupMil(Mixing):
+    ranks = False
+
+    def pseudo_bag(self, slide: Slide, x: Tensor) -> tuple[Tensor, list[tuple[Slide, float]]]:
+        """Some patches become (1 - α) ⊙ x_i + α ⊙ x_j, with j from the same bag and α ~ U(0, 1) for each feature."""
+        chosen = torch.randperm(len(x), device=x.device)[: round(self.config.mixed_share * len(x))]
+        own, other = x[chosen], x[torch.randint_like(chosen, len(x))]
+        return x.index_copy(0, chosen, own.lerp(other, torch.rand_like(own))), [(slide, 1)]
