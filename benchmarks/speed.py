@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from PIL import Image
 
 from mil_engine import Scorer
 from mil_engine.bench import encoder_rate, reader_rate, seconds_of
+from mil_engine.bundle import Bundle
 from mil_engine.machine import cores, cpu_name
 from mil_engine.pipeline import Seconds, open_section
 from mil_engine.slides.slide import SlideOptions
@@ -119,6 +121,20 @@ def print_writing(scorer):
     print(f"{results[0].patches} patches: heads {heads:.2f} s, outputs {write:.2f} s")
 
 
+def print_ceilings(slide, model):
+    """Returns the default precision, and the encoder's rate in it."""
+    with Scorer(model) as scorer:
+        backend = scorer.backend
+        section = open_section(slide, scorer.bundle.recipe, SlideOptions(), Seconds())
+        with closing(section.slide):
+            rate = statistics.median(encoder_rate(backend.encoder, section.patches) for _ in range(3))
+        print_writing(scorer)
+    print(
+        f"{cores()} cores of {cpu_name()}; {backend.name} {backend.precision} alone: {rate:.1f} patches/s\n", flush=True
+    )
+    return backend.precision, rate
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("slide", type=Path)
@@ -127,14 +143,10 @@ def main():
     parser.add_argument("--also", type=Path, nargs="*", default=[], help="further slides, each scored once")
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
-    with Scorer(given.model) as scorer:
-        bundle, backend = scorer.bundle, scorer.backend
-        section = open_section(given.slide, bundle.recipe, SlideOptions(), Seconds())
-        with closing(section.slide):
-            ceiling = statistics.median(encoder_rate(backend.encoder, section.patches) for _ in range(3))
-        print_writing(scorer)
-    print(f"{cores()} cores of {cpu_name()}; {backend.name} {backend.precision} alone: {ceiling:.1f} patches/s\n")
-    others = [each for each in ("fp32", "int8") if each in bundle.manifest.precisions and each != backend.precision]
+    with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts from its parent's, so this one stays small
+        precision, ceiling = apart.submit(print_ceilings, given.slide, given.model).result()
+    bundle = Bundle.open(given.model)
+    others = [each for each in ("fp32", "int8") if each in bundle.manifest.precisions and each != precision]
     print_processes(whole_processes(given, ["auto", *others]), ceiling)
     print_readers([given.slide, *given.also], bundle.recipe)
 

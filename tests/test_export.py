@@ -77,6 +77,12 @@ def test_each_backbone_exports_matches_and_builds(tmp_path, backbone, task, sett
     assert len(tensorrt.build_engine(path, 10_000, 200_000, None)) > 1000
 
 
+def test_a_cnn_projection_exports(tmp_path):
+    checkpoint, path = untrained("abmil", BINARY, 3072, projection="cnn", encoder="led"), tmp_path / "head.onnx"
+    graphs.export_head(checkpoint.ensemble, 3072, path)
+    assert not failure(check_head(checkpoint, path, BAG_SIZES))
+
+
 def test_the_bundle_is_as_documented_and_names_no_slide_or_path(lab):
     manifest = json.loads((lab.bundle / "manifest.json").read_text())
     assert manifest["recipe"]["patch_um"] == 64

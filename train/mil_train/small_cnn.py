@@ -22,6 +22,9 @@ class SmallCnn(nn.Module):
             *(nn.Conv2d(48, 96, 3, stride=2, padding=1), nn.ReLU()),
             *(nn.Flatten(), nn.Linear(96 * 4 * 4, width)),
         )
+        for weight in self.parameters():
+            if weight.ndim > 1:  # PyTorch's own start shrinks the signal at each layer, until the weight decay wins
+                nn.init.kaiming_normal_(weight, nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:
         images = x.reshape(-1, SIDE, SIDE, 3)
