@@ -242,6 +242,14 @@ def test_nan_on_a_slide_is_never_a_label(lab, scorer, monkeypatch):
     assert (result.status, result.label) == ("error", None)
 
 
+def test_every_answer_of_an_uncalibrated_model_needs_review(lab, tmp_path):
+    folder = shutil.copytree(lab.bundle, tmp_path / "m.mil")
+    write_manifest(folder, Bundle.open(folder).manifest.model_copy(update={"calibration": Calibration(bias=[0, 0])}))
+    said = cli("mil-infer", lab.slide(12), "--model", folder, "--out", tmp_path).stdout
+    assert "needs review: the model is not calibrated" in said
+    assert "not calibrated" in (tmp_path / "slide_12" / "report.html").read_text()
+
+
 def test_a_slide_of_another_stain_needs_review(lab, scorer, tmp_path):
     assert not scorer.score(lab.slide(12)).quality.needs_review
     brown = np.asarray(Image.fromarray(draw_tissue(12, 1024, 768)).convert("L"))[..., None] / 244

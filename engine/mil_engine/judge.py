@@ -40,6 +40,8 @@ def judge(
     probabilities = calibration.probabilities(heads.bag_logits[0])
     distance = summary.distance(heads.feature_mean)
     reasons = list(doubts)
+    if not calibration.slides:
+        reasons.append("the model is not calibrated, so its probabilities may be far too sure")
     if distance > summary.limit:
         reasons.append("unlike the training slides (another stain or organ, or blur)")
     if calibration.is_close(probabilities):
