@@ -14,9 +14,10 @@ from safetensors.torch import save_file
 
 from helpers import cli
 from mil_engine import Runtime, Scorer
+from mil_engine.backends import choose
 from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.bundle import Bundle
-from mil_engine.errors import ModelError
+from mil_engine.errors import BackendError, ModelError
 from mil_engine.gpu import tensorrt
 from mil_engine.parity import PROBABILITY_LIMITS
 from mil_engine.patches import patches_of
@@ -215,6 +216,12 @@ def test_int8_is_checked_on_other_slides_never_the_default_and_builds(lab, tmp_p
     for backend in ("openvino", "onnxruntime"):
         with Scorer(tmp_path / "m.mil", Runtime(backend, "int8")) as quantised:
             assert quantised.score(lab.slide(13)).probabilities == pytest.approx(expected.probabilities, abs=0.02)
+
+    with monkeypatch.context() as drifting:  # within the general limit, but not what export saw
+        drifting.setenv("MIL_CACHE", str(tmp_path / "cache"))
+        drifting.setattr(choose, "feature_error", lambda *_: 0.69)
+        with pytest.raises(BackendError, match="stray from fp32"):
+            Scorer(tmp_path / "m.mil", Runtime("openvino", "int8"))
 
     monkeypatch.setitem(PROBABILITY_LIMITS, "int8", 1e-9)
     monkeypatch.setattr(export, "quantise", lambda exact, out, *_: shutil.copy(tmp_path / "m.mil" / out.name, out))

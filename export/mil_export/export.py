@@ -21,7 +21,8 @@ from mil_engine.slides.slide import SlideOptions
 from mil_engine.storage import file_sha256, temporary_name
 from mil_export.checks import check_encoder, check_features, check_head, check_slides, failure, require, typical_bag
 from mil_export.graphs import export_encoder, export_head
-from mil_export.int8 import quantise
+from mil_export.int8.quantise import quantise
+from mil_export.int8.sample import sample_patches
 from mil_train.checkpoint import Checkpoint
 from mil_train.encoders.choice import EncoderChoice
 from mil_train.encoders.load import load_encoder
@@ -220,7 +221,7 @@ def export(model: Path, out: Path, options: ExportOptions | None = None) -> Mani
                     len(checked_slides),
                 )
                 quantised = folder / encoder_file("int8")
-                quantise(exact, quantised, recipe, calibration_slides, options.slides)
+                quantise(exact, quantised, sample_patches(recipe, calibration_slides, options.slides))
                 draft.admit("int8", [check_encoder(quantised, probes, reference, "int8")], checked_slides, options)
         if options.trt:
             draft.build_engines(device, options.precision)

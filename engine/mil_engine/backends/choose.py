@@ -9,7 +9,7 @@ from typing import Protocol, cast
 import numpy as np
 
 from mil_engine.backends.base import Backend, Precision, Runtime
-from mil_engine.bundle import Bundle
+from mil_engine.bundle import Bundle, encoder_file
 from mil_engine.errors import BackendError, UsageError
 from mil_engine.parity import FEATURE_LIMITS, feature_error
 from mil_engine.patches import patches_of
@@ -18,6 +18,7 @@ from mil_engine.storage import cache_dir, digest, write_text
 log = logging.getLogger(__name__)
 
 HEAD_LIMIT = 0.01  # in logits
+INT8_SLACK = 2
 
 # Fastest first. A module is imported only when tried, and raises `BackendError` if its runtime is missing.
 BACKENDS = {
@@ -63,6 +64,12 @@ def survey(runtime: Runtime) -> list[Availability]:
     return found
 
 
+def _feature_limit(bundle: Bundle, precision: Precision) -> float:
+    """int8's error differs tenfold between encoders, so a runtime is held to the error that export found."""
+    at_export = [check.error for check in bundle.manifest.parity if check.what.startswith(encoder_file("int8"))]
+    return min([FEATURE_LIMITS[precision], *(INT8_SLACK * error for error in at_export if precision == "int8")])
+
+
 def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:
     """Compare the probes' features and logits with those stored at export, once per model and machine.
 
@@ -74,10 +81,8 @@ def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:
     patches, features, logits = bundle.probes()
     if backend.encoder:
         error = feature_error(np.asarray(backend.encoder.encode(patches_of(patches))), features)
-        if error > FEATURE_LIMITS[backend.precision]:
-            raise BackendError(
-                f"its features stray from fp32's by {error:.3g}, over {FEATURE_LIMITS[backend.precision]}"
-            )
+        if error > (limit := _feature_limit(bundle, backend.precision)):
+            raise BackendError(f"its features stray from fp32's by {error:.3g}, over {limit:.3g}")
     if not np.allclose(backend.heads.run(features).bag_logits, logits, rtol=1e-3, atol=HEAD_LIMIT):
         raise BackendError("its heads give other logits than at export")
     try:

@@ -52,7 +52,10 @@ class OrtEncoder(HostEncoder):
     batch_size = 2
 
     def __init__(self, model: Path) -> None:
-        self._session = cpu_session(model, session_options(1))
+        options = session_options(1)
+        # Its integer kernels fit few layers of a symmetric graph, and mixing them with the rest is slower than none.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        self._session = cpu_session(model, options)
 
     def run(self, batches: Iterable[Pixels]) -> Iterator[Floats]:
         return ordered_map(lambda batch: self._session.run(None, {ENCODER_INPUT: batch})[0], batches, cores())
