@@ -14,7 +14,6 @@ import torch
 from mil_engine.bench import peak_megabytes
 from mil_engine.slides.discover import Source
 from mil_engine.task import Task
-from mil_export.graphs import export_head
 from mil_train.backbones import BACKBONES
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import Division
@@ -23,6 +22,7 @@ from mil_train.config import resolve
 from mil_train.evaluation.metrics import auc
 from mil_train.evaluation.predict import predict
 from mil_train.fit import fit
+from mil_train.graphs import export_head
 from mil_train.loop import Trainer
 from mil_train.model import Ensemble, Network
 

@@ -22,8 +22,9 @@ from mil_engine.gpu import tensorrt
 from mil_engine.parity import PROBABILITY_LIMITS
 from mil_engine.patches import patches_of
 from mil_engine.task import Calibration, FeatureSummary, Task
-from mil_export import export, graphs
+from mil_export import export
 from mil_export.checks import BAG_SIZES, check_encoder, check_head, failure
+from mil_train import graphs
 from mil_train.checkpoint import Checkpoint, Description
 from mil_train.config import ModelConfig
 from mil_train.encoders import load

@@ -58,12 +58,34 @@ def test_extraction_skips_finished_slides_and_goes_on_past_bad_ones(lab, tmp_pat
     assert (out / "a.h5").read_bytes() == before
 
 
+def test_openvino_extracts_from_a_cached_graph_and_pytorch_where_it_cannot(lab, tmp_path, monkeypatch):
+    def extract(name):
+        said = cli("mil-train", "extract", lab.slide(1), "--out", tmp_path / name, *SMALL, "--precision", "fp32").stderr
+        return said, read(tmp_path / name / "slide_01.h5").features
+
+    monkeypatch.setenv("MIL_CACHE", str(tmp_path / "cache"))
+    said, expected = extract("first")
+    assert "Preparing" in said and "Encoding with OpenVINO" in said
+    assert "Preparing" not in extract("cached")[0]
+
+    (graph,) = (tmp_path / "cache").rglob("*.onnx")
+    graph.write_bytes(graph.read_bytes()[:-1000] + bytes(1000))
+    said, found = extract("damaged")
+    assert "Preparing" in said
+    assert np.array_equal(found, expected)
+
+    monkeypatch.setenv("MIL_CACHE", str(graph))  # no folder can be made there
+    said, found = extract("uncached")
+    assert "Not OpenVINO" in said and "Encoding with PyTorch" in said
+    assert np.abs(found - expected).max() < 1e-3
+
+
 def test_a_bundle_extracts_its_own_kind_of_features(lab, tmp_path):
     cli("mil-train", "extract", lab.slide(1), "--out", tmp_path / "a", "--encoder", lab.bundle, "--precision", "fp32")
     cli("mil-train", "extract", lab.slide(1), "--out", tmp_path / "b", *SMALL, "--precision", "fp32")
-    engine, pytorch = (read(tmp_path / name / "slide_01.h5") for name in "ab")
-    assert engine.recipe == pytorch.recipe
-    assert np.abs(engine.features - pytorch.features).max() < 1e-3
+    bundled, named = (read(tmp_path / name / "slide_01.h5") for name in "ab")
+    assert bundled.recipe == named.recipe
+    assert np.abs(bundled.features - named.features).max() < 1e-3
 
 
 def test_features_of_another_recipe_are_refused_everywhere(lab, scorer, tmp_path):

@@ -11,13 +11,13 @@ from mil_engine.backends.ort import OrtEncoder
 from mil_engine.gpu import tensorrt
 from mil_engine.parity import feature_error
 from mil_engine.patches import patches_of
-from mil_export import graphs
 from mil_export.int8 import quantise as building
 from mil_export.int8.balance import balance
 from mil_export.int8.graph import Graph
 from mil_export.int8.placement import Placement
 from mil_export.int8.quantise import quantise
 from mil_export.int8.rounding import BLOCK, round_with_feedback
+from mil_train import graphs
 from mil_train.encoders.network import PatchEncoder
 from mil_train.encoders.presets import Preset
 from mil_train.encoders.probes import probe_patches

@@ -20,7 +20,6 @@ from mil_engine.slides.discover import Source, find_slides
 from mil_engine.slides.slide import SlideOptions
 from mil_engine.storage import file_sha256, temporary_name
 from mil_export.checks import check_encoder, check_features, check_head, check_slides, failure, require, typical_bag
-from mil_export.graphs import export_encoder, export_head
 from mil_export.int8.quantise import quantise
 from mil_export.int8.sample import sample_patches
 from mil_train.checkpoint import Checkpoint
@@ -28,6 +27,7 @@ from mil_train.encoders.choice import EncoderChoice
 from mil_train.encoders.load import load_encoder
 from mil_train.encoders.network import PatchEncoder
 from mil_train.encoders.probes import COUNT, probe_patches
+from mil_train.graphs import export_encoder, export_head
 
 log = logging.getLogger(__name__)
 

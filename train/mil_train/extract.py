@@ -23,7 +23,7 @@ from mil_engine.storage import digest, write_bytes
 from mil_engine.threads import one_ahead
 from mil_train.encoders.choice import EncoderChoice
 from mil_train.encoders.load import load_encoder
-from mil_train.encoders.runtime import torch_encoder
+from mil_train.encoders.runtime import start_encoder
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Extractor:
             self.encoder, self.precision = backend.encoder, backend.precision
         else:
             network, self.recipe = load_encoder(choice)
-            self.encoder, self.precision = torch_encoder(network, self.recipe, choice.precision, choice.device)
+            self.encoder, self.precision = start_encoder(network, self.recipe, choice.precision, choice.device)
         for other in out.glob("[!.]*.h5"):
             if self._stored_source(other):
                 break
