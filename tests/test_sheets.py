@@ -1,5 +1,6 @@
 """Label sheets as people save them, and dividing the patients in them."""
 
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -53,6 +54,45 @@ def plain(rows):
 )
 def test_a_saved_sheet_reads_like_the_clean_one(tmp_path, content):
     assert plain(rows_of(tmp_path, content)) == EXPECTED
+
+
+def test_a_cell_merged_down_counts_in_each_row(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (
+        ["Cohort"],
+        ["slide_id", "case_id", "label", "split"],
+        ["a", "p1", "tumor", "test"],
+        ["b"],
+        ["c", "p2"],
+    ):
+        book.active.append(row)
+    for cells in ("A1:D1", "B3:B4", "C3:C4", "D3:D5", "G3:G9"):
+        book.active.merge_cells(cells)
+    book.save(tmp_path / "a.xlsx")
+    assert plain(read_sheets(Sheets(tmp_path / "a.xlsx"))) == [
+        ("a", "p1", "tumor", "test"),
+        ("b", "p1", "tumor", "test"),
+        ("c", "p2", "", "test"),
+    ]
+
+
+def test_ods_is_read_unless_rows_are_merged(tmp_path):
+    def rows_with(span):
+        def row(*texts):
+            cell = f'<table:table-cell office:value-type="string" table:number-rows-spanned="{span}">'
+            cells = "".join(f"{cell}<text:p>{text}</text:p></table:table-cell>" for text in texts)
+            return f"<table:table-row>{cells}</table:table-row>"
+
+        with zipfile.ZipFile(tmp_path / "a.ods", "w") as file:
+            file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+            file.writestr("META-INF/manifest.xml", "<manifest/>")
+            table = row("slide_id", "label") + row("a", "tumor")
+            file.writestr("content.xml", f'<table:table table:name="s">{table}</table:table>')
+        return plain(read_sheets(Sheets(tmp_path / "a.ods")))
+
+    assert rows_with(1) == [("a", "", "tumor", None)]
+    with pytest.raises(CohortError, match="merged across rows"):
+        rows_with(12)
 
 
 def test_xlsx(tmp_path):

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import zipfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from mil_engine.errors import CohortError, first_line
 SEPARATORS = ",;\t|"
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 HEADER_WITHIN = 50
+ODS_MERGED_ROWS = re.compile(rb'number-rows-spanned="(?!1")')
 
 Rows = list[list[str]]
 
@@ -48,12 +50,26 @@ def _text(cell: object) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
+def _workbook(path: Path) -> list[Rows]:
+    """A cell that is merged down several rows counts in each: read as blank, it would part a patient's slides."""
+    book, readings = CalamineWorkbook.from_path(path), []
+    tells_merges = path.suffix.lower() != ".ods"
+    if not tells_merges and ODS_MERGED_ROWS.search(zipfile.Path(path, "content.xml").read_bytes()):
+        raise CohortError(f"{path}: cells merged across rows cannot be read from this format; save it as xlsx")
+    for name in book.sheet_names:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=tells_merges)
+        rows = [[_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)]
+        for (top, column), (bottom, _) in sheet.merged_cell_ranges if tells_merges else ():
+            for row in rows[top + 1 : bottom + 1]:
+                row[column : column + 1] = rows[top][column : column + 1]
+        readings.append(rows)
+    return readings
+
+
 def _readings(path: Path) -> list[Rows]:
     """The ways to read the file: each sheet of a workbook, or the text under each separator."""
     if path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
-        book = CalamineWorkbook.from_path(path)
-        sheets = (book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names)
-        return [[[_text(cell) for cell in row] for row in sheet] for sheet in sheets]
+        return _workbook(path)
     text = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1).best()
     if text is None:
         raise CohortError(f"{path}: not a text table; save it as CSV (UTF-8) or xlsx")
