@@ -54,9 +54,11 @@ class Runner:
         seconds = time.perf_counter() - start
         predictions = predict(checkpoint, self.store, testing, self.annotations)
         figures = slide_figures(*as_arrays(predictions), self.task) | patch_figures(predictions, self.task)
-        for member in checkpoint.ensemble.members:
-            member.config = member.config.model_copy(update={"patch_vote": 0})
-        alone = slide_figures(*as_arrays(predict(checkpoint, self.store, testing)), self.task)["auc"]
+        alone = figures["auc"]
+        if config.model.patch_vote:
+            for member in checkpoint.ensemble.members:
+                member.config = member.config.model_copy(update={"patch_vote": 0})
+            alone = slide_figures(*as_arrays(predict(checkpoint, self.store, testing)), self.task)["auc"]
         return figures | {"bag_branch_auc": alone, "seconds": seconds, "config": config.model_dump()}
 
     def run(self, config, training, testing):
