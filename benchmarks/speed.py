@@ -32,6 +32,18 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from synthetic import write_large_svs
 
 BIN = Path(sys.executable).parent
+UNTIL_FIRST_PATCH = """
+import os, pathlib, sys
+from mil_engine import Scorer
+from mil_engine.slides.discover import source_of
+
+def stop(done, total):
+    if done:
+        print(done, flush=True)
+        os._exit(0)
+
+Scorer(sys.argv[1]).submit(source_of(pathlib.Path(sys.argv[2])), None, stop).result()
+"""
 
 
 def process(*command):
@@ -53,12 +65,17 @@ def whole_processes(given, precisions):
             options = "--model", given.model, "--out", scratch, "--precision", precision, "--redo", "--json"
             return process(BIN / "mil-infer", slide, *options)
 
+        def extract(slide):
+            return process(BIN / "mil-train", "extract", slide, "--out", tempfile.mkdtemp(dir=scratch))
+
+        small = write_large_svs(Path(scratch, "small.svs"), tiles_a_side=4)
+        extract(small)
+        for precision in precisions:
+            infer(small, precision)
         commands = {
             "yardstick": lambda: process(sys.executable, given.baseline, given.slide),
             **{f"mil-infer, {each}": lambda each=each: infer(given.slide, each) for each in precisions},
-            "mil-train extract": lambda: process(
-                BIN / "mil-train", "extract", given.slide, "--out", tempfile.mkdtemp(dir=scratch)
-            ),
+            "mil-train extract": lambda: extract(given.slide),
         }
         runs = {name: [] for name in commands}
         for _ in range(given.runs):
@@ -69,6 +86,7 @@ def whole_processes(given, precisions):
 
 def print_processes(runs, ceiling):
     ours = json.loads(runs["mil-infer, auto"][0][2])
+    exact = json.loads(runs.get("mil-infer, fp32", runs["mil-infer, auto"])[0][2])
     print("| Command | Patches | Seconds | Patches/s | Times the yardstick | Peak MB | Of the encoder alone | Answer |")
     print("|---" * 8 + "|")
     yardstick = None
@@ -80,6 +98,9 @@ def print_processes(runs, ceiling):
         share = answer = ""
         if "precision" in said:
             answer = f"{said['precision']}, p = {list(said['probabilities'].values())[-1]:.4f}"
+            if said["slide_id"] == exact["slide_id"] and said["precision"] != "fp32":
+                off = max(abs(p - exact["probabilities"][name]) for name, p in said["probabilities"].items())
+                answer += f", {off:.4f} from fp32"
             if said["precision"] == ours["precision"]:
                 encoding = statistics.median(json.loads(run[2])["seconds"]["encode"] for run in each)
                 share = f"{said['patches'] / encoding / ceiling:.0%}"
@@ -148,6 +169,8 @@ def main():
     bundle = Bundle.open(given.model)
     others = [each for each in ("fp32", "int8") if each in bundle.manifest.precisions and each != precision]
     print_processes(whole_processes(given, ["auto", *others]), ceiling)
+    starts = [process(sys.executable, "-c", UNTIL_FIRST_PATCH, given.model, given.slide)[0] for _ in range(given.runs)]
+    print(f"\nFrom the start of the process to the first patch: {statistics.median(starts):.2f} s")
     print_readers([given.slide, *given.also], bundle.recipe)
 
 
