@@ -66,8 +66,11 @@ def survey(runtime: Runtime) -> list[Availability]:
 
 def _feature_limit(bundle: Bundle, precision: Precision) -> float:
     """int8's error differs tenfold between encoders, so a runtime is held to the error that export found."""
-    at_export = [check.error for check in bundle.manifest.parity if check.what.startswith(encoder_file("int8"))]
-    return min([FEATURE_LIMITS[precision], *(INT8_SLACK * error for error in at_export if precision == "int8")])
+    if precision == "int8":
+        for check in bundle.manifest.parity:
+            if check.what.startswith(encoder_file(precision)):
+                return min(FEATURE_LIMITS[precision], INT8_SLACK * check.error)
+    return FEATURE_LIMITS[precision]
 
 
 def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:

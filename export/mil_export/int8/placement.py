@@ -49,8 +49,12 @@ class Placement:
         if len(self._users[name]) != 1 or name in self.held or name not in self._makers:
             return None
         if self._makers[name].op_type == "Add":
-            return next(filter(None, map(self._biased_by, self._makers[name].input)), None)
+            return self._addend(self._makers[name])
         return name if name in self._convolutions else None
+
+    def _addend(self, add: NodeProto) -> str | None:
+        """A convolution whose bias reaches this sum by one path alone."""
+        return next(filter(None, map(self._biased_by, add.input)), None)
 
     def _shift(self, relu: NodeProto) -> Shift | None:
         if not (maker := self._biased_by(relu.input[0])):
@@ -61,7 +65,7 @@ class Placement:
             output = node.output[0]
             if output in self._convolutions and not any(self._convolutions[output].settings["pads"]):
                 shift.readers.append(output)
-            elif node.op_type == "Add" and (addend := next(filter(None, map(self._biased_by, node.input)), None)):
+            elif node.op_type == "Add" and (addend := self._addend(node)):
                 shift.addends.append(addend)
             elif node.op_type == "MaxPool" and output in self.held:
                 users += self._users[output]
