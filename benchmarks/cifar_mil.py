@@ -35,7 +35,7 @@ def read_images(archive):
 
 
 def encode(pixels, name, patch_px):
-    encoder, _ = load_encoder(EncoderChoice(name, patch_px=patch_px))
+    encoder, _ = load_encoder(EncoderChoice(name, patch_px=patch_px, recipe="plain"))
     features = []
     for start in range(0, len(pixels), BAG):
         batch = [Image.fromarray(image).resize((patch_px, patch_px)) for image in pixels[start : start + BAG]]

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import ttest_rel
 
+from control import regression_control
 from mil_engine.errors import MilError
 from mil_engine.features.discover import find_features
 from mil_engine.slides.discover import find_slides
@@ -56,6 +57,7 @@ class Runner:
         figures = slide_figures(*as_arrays(predictions), self.task) | patch_figures(predictions, self.task)
         alone = figures["auc"]
         if config.model.patch_vote:
+            checkpoint.ensemble.blend = None
             for member in checkpoint.ensemble.members:
                 member.config = member.config.model_copy(update={"patch_vote": 0})
             alone = slide_figures(*as_arrays(predict(checkpoint, self.store, testing)), self.task)["auc"]
@@ -72,6 +74,13 @@ class Runner:
             shutil.rmtree(states, ignore_errors=True)
         return json.loads(path.read_text())
 
+    def figures(self, row, fraction, seed, training, testing):
+        config = self.study.config(row, fraction, seed, self.tuned(row, fraction, training))
+        if row.control:
+            predictions = regression_control(self.store, training, testing, self.task, config)
+            return slide_figures(*as_arrays(predictions), self.task)
+        return self.run(config, training, testing)
+
     def tuned(self, row, fraction, training):
         """The row's best candidate, or the earlier of equals, on a third of the training patients."""
         if not row.tune:
@@ -83,10 +92,7 @@ class Runner:
         """[seeds, columns], with NaN for a figure that the cohort cannot give."""
         by_seed = []
         for seed in range(self.study.seeds):
-            runs = [
-                self.run(self.study.config(row, fraction, seed, self.tuned(row, fraction, training)), training, testing)
-                for training, testing in self.splits(seed)
-            ]
+            runs = [self.figures(row, fraction, seed, *split) for split in self.splits(seed)]
             by_seed.append(np.array([[run.get(name) for name in self.study.columns] for run in runs], float).mean(0))
         return np.array(by_seed)
 

@@ -19,12 +19,15 @@ from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import Division
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
+from mil_train.ensemble import Blend, Ensemble
 from mil_train.evaluation.metrics import auc
 from mil_train.evaluation.predict import predict
 from mil_train.fit import fit
 from mil_train.graphs import export_head
 from mil_train.loop import Trainer
-from mil_train.model import Ensemble, Network
+from mil_train.methods.mixture import SharePrior
+from mil_train.model import Network
+from mil_train.scaling import ScaledBags
 
 PATCHES, WIDTH, LESION = 20_000, 1024, 20
 TASK = Task(classes=["normal", "tumor"], has_negative=True)
@@ -51,15 +54,14 @@ def write_bags(folder, count, shift):
 def step_seconds(store, slides, method, steps):
     """The mean, past the warm-up, with an unlabelled bag in each CroCo step. `None` is the backbone alone."""
     config = resolve(method=method or "baseline")
-    trainer = Trainer(store, Division(slides, slides, []), TASK, store.summary(slides), config, "timing")
+    scaled = ScaledBags(store, slides, store.summary(slides), config)
+    trainer = Trainer(scaled, Division(slides, slides, []), TASK, SharePrior(), config, "timing")
     network = trainer.network
     if method is None:
         trainer.method.labelled_loss = lambda slide, x, _: network.bag.loss(
             network.bag_branch(x), network.target(slide.label)
         )
-    bags = (
-        (slide, network.standardise(x)) for slide, x in store.tensors(itertools.cycle(slides[:3]), network.mean.device)
-    )
+    bags = ((slide, scaled.scale(x)) for slide, x in store.tensors(itertools.cycle(slides[:3]), scaled.device))
     trainer.method.prepare(store.tensors(slides, network.mean.device))
     trainer.step(*next(bags), bags, 1000)
     start = time.perf_counter()
@@ -78,7 +80,7 @@ def heads():
         for backbone in BACKBONES:
             config, path = resolve(method="c2aug"), Path(scratch, "head.onnx")
             members = [Network(WIDTH, TASK, backbone, config.model) for _ in range(config.training.members)]
-            export_head(Ensemble(members).eval().requires_grad_(False), WIDTH, path)
+            export_head(Ensemble(members, Blend(WIDTH, 2)).eval().requires_grad_(False), WIDTH, path)
             subprocess.run([sys.executable, "-c", LARGEST_BAG, backbone, path], check=True)
 
 

@@ -14,6 +14,8 @@ class Row(BaseModel, extra="allow"):
 
     against: str | None = None
     """The row that this one is tested against."""
+    control: bool = False
+    """A logistic regression on mean features, in place of a network."""
     fractions: list[float] | None = None
     tune: list[dict[str, Any]] = []
     """Candidate settings, of which validation patients choose one."""

@@ -55,12 +55,14 @@ def lab(tmp_path_factory):
     """Slides 0 to 11 train and 12 to 17 test; the odd ones have a lesion."""
     folder = tmp_path_factory.mktemp("lab")
     lab = Lab(folder, write_cohort(folder, train=12, test=6, width=1024, height=768))
-    (folder / "quick.toml").write_text(QUICK.replace("min_steps = 100", "min_steps = 800"))
-    cli(
-        *("mil-train", "croco", "--slides", folder / "slides", "--labels", folder / "labels.csv"),
-        *("--annotations", folder / "annotations", "--out", folder / "run", "--config", folder / "quick.toml"),
-        *("--encoder", "resnet18", "--patch-um", 64, "--patch-px", 64),
-    )
+    (folder / "quick.toml").write_text(QUICK.replace("min_steps = 100", "min_steps = 400").replace("members = 1\n", ""))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mil_train.calibrate.MIN_SLIDES", 6)
+        cli(
+            *("mil-train", "croco", "--slides", folder / "slides", "--labels", folder / "labels.csv"),
+            *("--annotations", folder / "annotations", "--out", folder / "run", "--config", folder / "quick.toml"),
+            *("--encoder", "resnet18", "--patch-um", 64, "--patch-px", 64),
+        )
     cli("mil-export", lab.checkpoint, "--out", lab.bundle, "--trt")
     return lab
 

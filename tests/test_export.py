@@ -32,7 +32,8 @@ from mil_train.encoders.choice import EncoderChoice
 from mil_train.encoders.network import PatchEncoder
 from mil_train.encoders.presets import PRESETS
 from mil_train.encoders.probes import probe_patches
-from mil_train.model import Ensemble, Network
+from mil_train.ensemble import Blend, Ensemble
+from mil_train.model import Network
 
 BINARY, SUBTYPES = (
     Task(classes=["normal", "tumor"], has_negative=True),
@@ -42,7 +43,7 @@ BINARY, SUBTYPES = (
 
 def untrained(backbone, task, features=24, **settings):
     torch.manual_seed(0)
-    model = ModelConfig(**{"width": 32, "patch_vote": 0.5} | settings)
+    model = ModelConfig(**{"width": 32, "patch_vote": "auto"} | settings)
     summary = FeatureSummary(mean=[0.5] * features, sd=[2] * features, usual_distance=0, limit=1)
     calibration = Calibration(bias=[0] * len(task.classes))
     about = Description(
@@ -54,14 +55,15 @@ def untrained(backbone, task, features=24, **settings):
         summary=summary,
         recipe=None,
     )
-    return Checkpoint(about, Ensemble([Network(features, task, backbone, model)]).eval().requires_grad_(False))
+    blend = Blend(features, len(task.classes)) if model.patch_vote == "auto" else None
+    return Checkpoint(about, Ensemble([Network(features, task, backbone, model)], blend).eval().requires_grad_(False))
 
 
 @pytest.mark.parametrize(
     ("backbone", "task", "settings"),
     [
         ("abmil", SUBTYPES, {}),
-        ("clam", BINARY, {}),
+        ("clam", BINARY, {"patch_vote": 0.5}),
         ("dsmil", SUBTYPES, {}),
         ("transmil", BINARY, {"width": 128}),
         ("dtfd", BINARY, {}),

@@ -162,15 +162,16 @@ def test_bad_features_are_an_error_naming_the_file(scorer, tmp_path, features, s
 
 def test_a_newer_feature_file_is_refused(lab, tmp_path):
     with h5py.File(shutil.copy(lab.features(0), tmp_path / "a.h5"), "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
     with pytest.raises(InputError, match="upgrade"):
         read(tmp_path / "a.h5")
 
 
 def test_a_model_of_trident_features_scores_slides_once_its_recipe_is_stated(lab, tmp_path):
     (tmp_path / "trident").mkdir()
+    cli("mil-train", "extract", lab.folder / "slides", "--out", tmp_path / "plain", *SMALL, "--recipe", "plain")
     for number in range(18):
-        bag = read(lab.features(number))
+        bag = read(tmp_path / "plain" / lab.features(number).name)
         stated = {"patch_size": 64, "patch_size_level0": 64.0, "target_magnification": 10.0}
         write_h5(
             tmp_path / "trident" / lab.features(number).name,

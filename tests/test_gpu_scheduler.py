@@ -57,6 +57,16 @@ def test_kernel_gives_pillows_bytes(tmp_path, side, size, resample):
     )
 
 
+def test_kernel_applies_each_slides_own_curves(slide):
+    encoder, patches = encoder_for(HostDevice(), 32), section_of(slide, 40, 32).patches
+    plain = pixels_of(patches)
+    patches.curves = np.random.default_rng(0).integers(0, 256, (3, 256), np.uint8)
+    assert np.array_equal(pixels_of(patches), patches.curves[np.arange(3), plain])
+    assert agrees(encoder, patches)
+    patches.curves = None
+    assert agrees(encoder, patches)
+
+
 @pytest.mark.parametrize("eager", [(), (1,), (2,), (1, 2), (0, 1, 2)], ids=str)
 @pytest.mark.parametrize("batch", [1, 7, 256])
 def test_any_timing_gives_the_same_patches(slide, eager, batch):

@@ -204,7 +204,7 @@ def test_the_model_is_found_by_option_then_variable_then_folder(lab, tmp_path, m
     [
         ("head.onnx", lambda content: content[:-1] + b"?", "missing or damaged"),
         ("manifest.json", lambda content: content.replace(b'"normal"', b'"formal"'), "damaged or edited"),
-        ("manifest.json", lambda content: content.replace(b'"format_version": 1', b'"format_version": 2'), "upgrade"),
+        ("manifest.json", lambda content: content.replace(b'"format_version": 2', b'"format_version": 3'), "upgrade"),
     ],
 )
 def test_a_damaged_or_newer_bundle_is_refused(lab, tmp_path, name, change, said):
@@ -255,7 +255,7 @@ def test_a_slide_of_another_stain_needs_review(lab, scorer, tmp_path):
     brown = np.asarray(Image.fromarray(draw_tissue(12, 1024, 768)).convert("L"))[..., None] / 244
     write_svs(tmp_path / "a.svs", (244 * brown ** np.array([0.8, 1.6, 3])).clip(0, 255).astype(np.uint8))
     quality = scorer.score(tmp_path / "a.svs", tmp_path).quality
-    assert quality.distance > quality.distance_limit
+    assert any("its stain is unlike" in reason for reason in quality.reasons)
     assert read_csv(tmp_path / "results.csv")[0]["needs_review"] == "True"
     assert "Needs review" in (tmp_path / "a" / "report.html").read_text()
     assert json.loads((tmp_path / "a" / "patches.geojson").read_text())["slidemil"]["quality"]["needs_review"]

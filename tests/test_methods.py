@@ -24,6 +24,7 @@ from mil_train.methods.donors import Donors
 from mil_train.model import Network
 
 TASK, WIDTH = Task(classes=["normal", "tumor"], has_negative=True), 8
+PRIOR = mixture.SharePrior()
 # Slides 0 and 1 are of one patient. Slides 4 and 5 are the negative ones.
 SLIDES = [Slide(Source(str(n), Path()), str(max(n, 1)), int(n < 4), "train") for n in range(6)]
 
@@ -140,7 +141,7 @@ def test_the_teacher_is_a_moving_average():
 
 def papers_croco(**settings):
     network = Network(WIDTH, TASK, "abmil", resolve(method="croco", preset="paper").model).eval()
-    method, x = Croco(network, CrocoConfig(**{"pseudo_labels": "sigmoid"} | settings)), torch.randn(9, WIDTH)
+    method, x = Croco(network, PRIOR, CrocoConfig(**{"pseudo_labels": "sigmoid"} | settings)), torch.randn(9, WIDTH)
     out = network(x)
     p = expit(numpy(out.patch.evidence))
     return method, x, (expit(out.bag.logits.item()), p.max(), expit(numpy(out.bag.evidence)), p)
@@ -187,14 +188,17 @@ def mixture_by_hand(log_ratios):
 
 def test_the_mixtures_posterior_is_bayes_rule():
     log_ratios = 2 * torch.randn(30, 1)
-    (patches, odds), (expected, expected_odds) = mixture.posterior(log_ratios), mixture_by_hand(numpy(log_ratios))
+    (patches, odds), (expected, expected_odds) = (
+        mixture.posterior(log_ratios, PRIOR),
+        mixture_by_hand(numpy(log_ratios)),
+    )
     assert numpy(patches) == pytest.approx(expected, abs=1e-5)
     assert odds.item() == pytest.approx(expected_odds, abs=1e-4)
 
 
 def test_default_crocos_unlabelled_loss():
     network, x = Network(WIDTH, TASK, "abmil", resolve(method="croco").model).eval(), torch.randn(30, WIDTH)
-    method, out = MixtureCroco(network, CrocoConfig()), network(x)
+    method, out = MixtureCroco(network, PRIOR, CrocoConfig()), network(x)
     given_class, odds = mixture_by_hand(numpy(out.patch.evidence))
     belief = (expit(out.bag.logits.item()) + expit(odds)) / 2
     offset = logit(0.99 * 0.025 + 0.01 * (belief * given_class).mean())

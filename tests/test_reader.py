@@ -150,7 +150,8 @@ def test_mosaic_codecs_equal_openslide(shared, tmp_path, codec, scale, level):
 
 def test_features_equal_the_baseline_and_other_tools(shared, tmp_path):
     slide = shared / "data" / "slides" / "cmu-1-small-region.svs"
-    cli("mil-train", "extract", slide, "--out", tmp_path, "--precision", "fp32", "--patch-um", 127.744)
+    options = "--precision", "fp32", "--patch-um", 127.744, "--recipe", "plain"
+    cli("mil-train", "extract", slide, "--out", tmp_path, *options)
     ours = read_features(source_of(tmp_path / "cmu-1-small-region.h5"))
     np.save(tmp_path / "coords.npy", ours.layout.coords)
     command = [sys.executable, "-B", shared / "tools" / "baseline.py", slide, "--patch-um", "127.744"]

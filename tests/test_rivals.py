@@ -12,6 +12,7 @@ from mil_engine.slides.discover import Source
 from mil_engine.task import Task
 from mil_train.cohort.slides import Slide
 from mil_train.config import ModelConfig, RivalsConfig
+from mil_train.methods.mixture import SharePrior
 from mil_train.methods.rivals import AUGMENTING, SEMI_SUPERVISED
 from mil_train.model import Network
 
@@ -30,8 +31,8 @@ def rival(name, bias=0.0, **settings):
     network, config = Network(WIDTH, task, "abmil", ModelConfig(dropout=0)), RivalsConfig(**settings)
     network.bag.classify.bias.data += bias
     if name in SEMI_SUPERVISED:
-        return SEMI_SUPERVISED[name](network, config)
-    return AUGMENTING[name](network, config, SLIDES, lambda slides: ((slide, BAGS[slide]) for slide in slides))
+        return SEMI_SUPERVISED[name](network, SharePrior(), config)
+    return AUGMENTING[name](network, SharePrior(), config, SLIDES, lambda some: ((each, BAGS[each]) for each in some))
 
 
 def probability(network, x):

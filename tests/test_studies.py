@@ -68,6 +68,12 @@ def test_the_runner_tunes_without_test_slides_and_resumes(tmp_path, monkeypatch,
     assert calls
 
 
+def test_the_control_is_a_regression_on_mean_features(tmp_path):
+    write_bags(tmp_path, 30, test=10)
+    ((_, slide_auc, patch_auc, *_),) = run(tmp_path, STUDY + "simple = { control = true }", tmp_path / "features")
+    assert (float(slide_auc.split()[0]) > 0.9, patch_auc) == (True, "")
+
+
 def test_an_arrow_needs_a_gap_that_holds_over_the_seeds():
     reference = np.array([0.5, 0.7, 0.9])
     assert compare.cell(reference, reference) == "0.700 ± 0.200"

@@ -12,12 +12,13 @@ from pydantic import ValidationError, model_validator
 
 from mil_engine.arrays import Floats, Pixels
 from mil_engine.backends.base import Precision
+from mil_engine.checked import Checked
 from mil_engine.errors import ModelError, UsageError
 from mil_engine.recipe import Recipe, Record
 from mil_engine.storage import digest, file_sha256, require_version, write_text
 from mil_engine.task import Calibration, FeatureSummary, Task
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, HEAD, PROBES = "manifest.json", "head.onnx", "probes.npz"
 REMEDY = "copy the bundle again, or export it again"
 
@@ -49,6 +50,8 @@ class Manifest(Record):
     task: Task
     calibration: Calibration
     summary: FeatureSummary
+    checked: Checked | None = None
+    """None for a model of format 1."""
     recipe: Recipe | None
     """None for a model trained on features of unknown origin, which scores feature files only."""
     recipe_stated: bool = False
@@ -65,6 +68,8 @@ class Manifest(Record):
     def _consistent(self) -> Self:
         if len(self.calibration.bias) != len(self.task.classes):
             raise ValueError("the calibration is for another number of classes")
+        if self.checked and len(self.checked.backgrounds) != len(self.task.scored):
+            raise ValueError("the checked ranges are for another number of classes")
         if any(Path(name).name != name for name in self.files):
             raise ValueError("a file lies outside the bundle")
         return self
@@ -108,7 +113,8 @@ class Bundle:
         """Identifies everything that decides an answer."""
         manifest = self.manifest
         graphs = sorted(item for item in manifest.files.items() if ".onnx" in item[0])
-        return digest(graphs, manifest.model_dump_json(include={"task", "calibration", "summary", "recipe"}))
+        deciding = {"task", "calibration", "summary", "checked", "recipe"}
+        return digest(graphs, manifest.model_dump_json(include=deciding, exclude_unset=True))  # unset: an older format
 
     @property
     def recipe(self) -> Recipe:

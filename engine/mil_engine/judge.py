@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mil_engine.arrays import Floats
 from mil_engine.backends.base import HeadOutputs
 from mil_engine.bundle import Manifest
 from mil_engine.errors import BackendError, InputError
@@ -31,7 +32,12 @@ def require_fit(bag: Bag, manifest: Manifest) -> list[str]:
 
 
 def judge(
-    heads: HeadOutputs, manifest: Manifest, doubts: list[str], marks_share: float | None, damaged: int
+    heads: HeadOutputs,
+    manifest: Manifest,
+    doubts: list[str],
+    stain_depth: Floats | None,
+    marks_share: float | None,
+    damaged: int,
 ) -> tuple[str, dict[str, float], Quality]:
     """The label, the probabilities and the quality."""
     if not all(np.isfinite(values).all() for values in vars(heads).values()):
@@ -44,6 +50,8 @@ def judge(
         reasons.append("the model is not calibrated, so its probabilities may be far too sure")
     if distance > summary.limit:
         reasons.append("unlike the training slides (another stain or organ, or blur)")
+    if manifest.checked:
+        reasons += manifest.checked.doubts(heads.patch_scores, stain_depth)
     if calibration.is_close(probabilities):
         reasons.append("the probability is near the threshold")
     if damaged:

@@ -35,6 +35,8 @@ class Patches:
     side: int
     size: int
     resample: Resample | Literal["box"]
+    curves: Pixels | None = None
+    """[3, 256]: what each value of each colour becomes after resampling."""
     damage: dict[tuple[int, int], str] = field(default_factory=dict)
     """(column, row) of each damaged tile met so far, with the decoder's complaint."""
 

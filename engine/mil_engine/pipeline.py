@@ -18,6 +18,7 @@ from mil_engine.patches import Patches
 from mil_engine.recipe import Recipe
 from mil_engine.slides.base import SlideFile
 from mil_engine.slides.slide import SlideOptions, microns_per_pixel, open_slide
+from mil_engine.stain import Stain, measure_stain
 from mil_engine.tissue import Tissue, find_tissue
 
 
@@ -46,6 +47,7 @@ class Section:
     overview: Overview
     tissue: Tissue
     patches: Patches
+    stain: Stain | None
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,21 @@ def open_section(path: Path, recipe: Recipe, options: SlideOptions, seconds: Sec
         grid = lay_grid(slide.levels, mpp, recipe.patch_um, recipe.patch_px)
         with seconds.stage("tissue"):
             overview = read_overview(slide, grid, damage_allowed=options.max_damaged > 0)
-            tissue = find_tissue(overview, grid)
+            tissue = find_tissue(overview, grid, recipe.tissue_rule)
         cells = np.argwhere(tissue.kept)[:, ::-1]
         if len(cells) > limits.PATCHES:
             raise InputError(f"{len(cells):,} patches are over the limit of {limits.PATCHES:,}; check its µm/px")
         with seconds.stage("open"):
             tiles = slide.tiles(grid.level, grid.side)
+        patches, stain = Patches(tiles, cells * grid.side, grid.side, recipe.patch_px, recipe.resample), None
+        if recipe.stain != "none":
+            with seconds.stage("stain"):
+                stain = measure_stain(patches, overview, recipe.patch_um)
+            patches.curves = stain.curves()
     except BaseException:
         slide.close()
         raise
-    patches = Patches(tiles, cells * grid.side, grid.side, recipe.patch_px, recipe.resample)
-    return Section(slide, mpp, grid, overview.within(4096), tissue, patches)
+    return Section(slide, mpp, grid, overview.within(4096), tissue, patches, stain)
 
 
 def encode_section(section: Section, encoder: Encoder, options: SlideOptions, progress: Progress) -> Encoded:

@@ -14,13 +14,19 @@ from mil_engine.threads import ordered_map
 Decoded = dict[int, Future[Pixels]]
 
 
-def resample(canvas: Pixels, patches: Patches) -> Pixels:
-    if patches.side == patches.size:
+def apply_curves(image: Image.Image, curves: Pixels | None) -> Pixels:
+    return np.asarray(image if curves is None else image.point(curves.ravel().tolist()))
+
+
+def _finish(canvas: Pixels, patches: Patches) -> Pixels:
+    if patches.side == patches.size and patches.curves is None:
         return canvas
     image = Image.fromarray(canvas)
     if patches.resample == "box":
-        return np.asarray(image.reduce(patches.side // patches.size))
-    return np.asarray(image.resize((patches.size,) * 2, Image.Resampling[patches.resample.upper()]))
+        image = image.reduce(patches.side // patches.size)
+    else:
+        image = image.resize((patches.size,) * 2, Image.Resampling[patches.resample.upper()])
+    return apply_curves(image, patches.curves)
 
 
 def _read_batch(patches: Patches, batch: slice, decoded: Decoded, own: range) -> Pixels:
@@ -43,7 +49,7 @@ def _read_batch(patches: Patches, batch: slice, decoded: Decoded, own: range) ->
             for left, number in zip(range(-(x % width), side, width), row, strict=False):
                 part = decoded[number].result()[max(-top, 0) : side - top, max(-left, 0) : side - left]
                 canvas[max(top, 0) : top + height, max(left, 0) : left + width] = part
-        out[...] = resample(canvas, patches)
+        out[...] = _finish(canvas, patches)
     return pixels
 
 

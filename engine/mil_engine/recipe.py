@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from mil_engine import limits
 
 Resample = Literal["bilinear", "bicubic"]
+TissueRule = Literal["stain-1", "stain-2"]
+RecipeKind = Literal["robust", "plain"]
 Pooling = Literal["mean", "class_token", "class_token+mean"]
 
 
@@ -27,7 +29,14 @@ class Recipe(Record):
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     pooling: Pooling = "mean"
-    tissue_rule: Literal["stain-1"] = "stain-1"
+    tissue_rule: TissueRule = "stain-1"
+    stain: Literal["none", "levels-1"] = "none"
+    smoothing: bool = False
+    """Whether the encoder first smooths by [1, 2, 1] / 4, across and down."""
+
+    @property
+    def kind(self) -> RecipeKind:
+        return "plain" if self.stain == "none" else "robust"
 
     def differences(self, other: "Recipe") -> str:
         """The fields in which two recipes differ, for an error message."""

@@ -144,6 +144,7 @@ class Scorer:
             with seconds.stage("open"):
                 bag = read_features(source, self.options.force_mpp or self.options.mpp)
             doubts, layout, section, damaged = require_fit(bag, manifest), bag.layout, None, 0
+            stain_depth = bag.stain_depth
             with self._model, seconds.stage("heads"):
                 heads = backend.heads.run(bag.features)
         else:
@@ -157,8 +158,9 @@ class Scorer:
                 with seconds.stage("heads"):
                     heads = backend.heads.run(encoded.features)
             doubts, layout, damaged = [], encoded.layout, encoded.damaged
+            stain_depth = section.stain.depth if section.stain else None
         marks_share = section.tissue.marks_share if section else None
-        label, probabilities, quality = judge(heads, manifest, doubts, marks_share, damaged)
+        label, probabilities, quality = judge(heads, manifest, doubts, stain_depth, marks_share, damaged)
         found = {
             "status": "ok",
             "label": label,

@@ -8,8 +8,6 @@ from pydantic import Field, model_validator
 
 from mil_engine.recipe import Record
 
-REVIEW_MARGIN = 0.1
-
 
 class Task(Record):
     classes: list[str] = Field(min_length=2)
@@ -30,8 +28,10 @@ class Calibration(Record):
     threshold: float | None = None
     """If set, a slide is negative only when 1 - P(negative) is below this."""
     target_sensitivity: float | None = None
+    margin: float = 0.1
+    """A probability this near to a threshold of one half needs review."""
     slides: int = 0
-    """How many validation slides it was fitted on; none means uncalibrated."""
+    """How many held-out slides it was fitted on; 0 if they were too few to count as a calibration."""
 
     def probabilities(self, logits: NDArray[Any]) -> NDArray[np.float64]:
         scaled = self.scale * logits.astype(np.float64) + self.bias
@@ -48,12 +48,12 @@ class Calibration(Record):
         label = self.decide(probabilities)
         if self.threshold is not None:
             # The margin shrinks with a low threshold, or every clear negative would be near it.
-            if abs(1 - probabilities[0] - self.threshold) < 2 * REVIEW_MARGIN * min(self.threshold, 1 - self.threshold):
+            if abs(1 - probabilities[0] - self.threshold) < 2 * self.margin * min(self.threshold, 1 - self.threshold):
                 return True
             rivals = np.delete(probabilities, [0, label]) if label else probabilities[:0]
         else:
             rivals = np.delete(probabilities, label)
-        return bool(len(rivals) and probabilities[label] - rivals.max() < 2 * REVIEW_MARGIN)
+        return bool(len(rivals) and probabilities[label] - rivals.max() < 2 * self.margin)
 
 
 class FeatureSummary(Record):

@@ -1,6 +1,6 @@
-"""The tissue rule `stain-1`: which cells of the grid are worth encoding.
+"""The tissue rules: which cells of the grid are worth encoding. `stain-2` is `stain-1`, and also knows pink glass.
 
-The rule's name is part of the recipe. A change that moves its results needs a new name beside this one.
+A rule's name is part of the recipe. A change that moves its results needs a new name beside these.
 """
 
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from mil_engine.arrays import Floats, Mask, Pixels
 from mil_engine.errors import InputError, NoTissueError
 from mil_engine.geometry import Grid
 from mil_engine.overview import PX_PER_PATCH, Overview
+from mil_engine.recipe import TissueRule
 
 MIN_SHARE = 0.15  # of a patch, stained
 MIN_CHROMA = 6  # of 255, once the glass is made white
@@ -31,21 +32,27 @@ class Tissue:
         return float(self.marks.sum() / (self.marks.sum() + self.kept.sum()))
 
 
-def glass_colour(sample: Pixels) -> Floats:
+def _flat_colour(pixels: Pixels, least: float) -> Floats | None:
+    """The commonest colour, if many of the pixels and at least `least` have it. Glass is flat; pale tissue is not."""
+    if not len(pixels):
+        return None
+    brightness = pixels.sum(axis=1, dtype=np.int64) // 6
+    colour = np.median(pixels[brightness == np.bincount(brightness).argmax()], axis=0)
+    alike = (np.abs(pixels - colour).max(axis=1) <= 3).sum()
+    return np.asarray(colour, np.float32) if alike >= max(least, 0.4 * len(pixels)) else None
+
+
+def glass_colour(sample: Pixels, rule: TissueRule) -> Floats:
     """The commonest bright, nearly neutral colour among [N, 3] pixels; white if tissue fills the frame."""
     red, green, blue = sample.T.astype(np.int16)
     pink = (red - green >= MIN_CHROMA) & (blue - green >= MIN_CHROMA // 2)
-    bright = sample[(sample.min(axis=1) >= 170) & (np.ptp(sample, axis=1) <= 30) & ~pink]
+    darkest = sample.min(axis=1)
     # Unscanned areas are pure white, and say nothing about the glass.
-    scanned = bright[bright.min(axis=1) < 255]
-    if len(scanned):
-        brightness = scanned.sum(axis=1, dtype=np.int64) // 6
-        colour = np.median(scanned[brightness == np.bincount(brightness).argmax()], axis=0)
-        # Glass is flat, and pale tissue is not.
-        alike = (np.abs(scanned - colour).max(axis=1) <= 3).sum()
-        if alike >= max(0.02 * len(sample), 0.4 * len(scanned)):
-            return np.asarray(colour, np.float32)
-    return np.full(3, 255, np.float32)
+    bright = (darkest >= 170) & (darkest < 255) & (np.ptp(sample, axis=1) <= 30)
+    colour = _flat_colour(sample[bright & ~pink], 0.02 * len(sample))
+    if colour is None and rule == "stain-2":
+        colour = _flat_colour(sample[bright & (np.ptp(sample, axis=1) <= 15)], 0.25 * len(sample))
+    return np.full(3, 255, np.float32) if colour is None else colour
 
 
 def classify(pixels: Pixels, glass: Floats) -> tuple[Mask, Mask]:
@@ -68,14 +75,14 @@ def require_brightfield(sample: Pixels) -> None:
         raise InputError("not a brightfield slide: it is dark, like fluorescence; give a brightfield scan")
 
 
-def find_tissue(overview: Overview, grid: Grid) -> Tissue:
+def find_tissue(overview: Overview, grid: Grid, rule: TissueRule) -> Tissue:
     image = overview.image
     few = image.resize((min(image.width, 192), min(image.height, 192)), Image.Resampling.NEAREST)
     sample = np.asarray(few).reshape(-1, 3)
     require_brightfield(sample)
     if not grid.columns or not grid.rows:
         raise NoTissueError("the image is smaller than one patch; check its µm/px")
-    glass = glass_colour(sample)
+    glass = glass_colour(sample, rule)
     cell = grid.side_level0 / overview.downsample
     shares = np.empty((2, grid.rows, grid.columns), np.float32)
     for top in range(0, grid.rows, BAND_ROWS):

@@ -66,7 +66,8 @@ def _encoder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[PatchEncod
     if known and any(said not in (None, fact) for said, fact in zip(stated, known, strict=True)):
         raise UsageError(f"the checkpoint knows its recipe {known}; leave out --encoder, --patch-um and --patch-px")
     name, patch_um, patch_px = known or stated
-    network, recipe = load_encoder(EncoderChoice(str(name), patch_um, patch_px, options.weights))
+    kind = trained.kind if trained else "plain"  # other tools encode the pixels as they were scanned
+    network, recipe = load_encoder(EncoderChoice(str(name), patch_um, patch_px, options.weights, recipe=kind))
     if trained and recipe != trained:
         raise ModelError(f"this {name} is not the one trained with ({recipe.differences(trained)}); give its --weights")
     if recipe.width != checkpoint.about.width:
@@ -119,6 +120,7 @@ class _Draft:
             task=self.about.task,
             calibration=self.about.calibration,
             summary=self.about.summary,
+            checked=self.about.checked,
             recipe=self.recipe,
             recipe_stated=bool(self.recipe and not self.about.recipe),
             note=self.note,

@@ -1,4 +1,10 @@
-"""Fitting probabilities and a threshold, on validation slides only."""
+"""Fitting the votes' weights, the probabilities and the threshold, on held-out slides.
+
+Every fit counts the classes alike, so that no answer depends on how many slides of each were collected.
+"""
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,29 +15,78 @@ from mil_engine.arrays import Floats, Ints
 from mil_engine.errors import CohortError
 from mil_engine.task import Calibration, Task
 
+Doubles = NDArray[np.float64]
 
-def calibrate(logits: Floats, labels: Ints, task: Task, target_sensitivity: float | None) -> Calibration:
-    """A temperature and a bias per class, by maximum likelihood. With no slides, the logits stay as they are."""
+MIN_SLIDES = 10  # held out, of each class, for the probabilities to count as calibrated
+REVIEW_MARGIN = 0.075  # a rescan seldom moves a probability by twice this
+WEIGHT_PRIOR_SD = 1.25  # in logs
+
+
+def _cross_entropy(logits: Doubles, labels: Ints, task: Task) -> float:
+    """Summed, and balanced: a negative class weighs as much as all the others together."""
     classes = len(task.classes)
     counts = np.bincount(labels, minlength=classes)
-    if not counts.all():
-        if target_sensitivity:
-            raise CohortError(
-                "--target-sensitivity needs validation slides of every class; mark some `val` in the sheet"
-            )
-        return Calibration(bias=[0.0] * classes)
-    # Platt's soft targets keep the scale finite when a few validation slides separate perfectly.
-    doubt = 1 / (counts[labels, None] + 2)
+    shares = np.full(classes, 1 / classes)
+    if task.has_negative:
+        shares = np.r_[0.5, np.full(classes - 1, 0.5 / (classes - 1))]
+    # Balanced, the slides hold about as much evidence as this many would.
+    slides = 1 / (shares**2 / counts).sum()
+    # Platt's soft targets keep the scale finite when a few slides separate perfectly.
+    doubt = 1 / (slides / classes + 2)
     targets = np.where(np.eye(classes, dtype=bool)[labels], 1 - doubt, doubt / (classes - 1))
+    return float(-slides * (shares / counts)[labels] @ (targets * log_softmax(logits, axis=1)).sum(1))
 
-    def loss(values: NDArray[np.float64]) -> float:
-        log_p = log_softmax(np.exp(values[0]) * logits + values[1:], axis=1)
-        return float(-(targets * log_p).sum() + 0.1 * values @ values)
 
-    fitted = minimize(loss, np.zeros(1 + classes)).x
-    calibration = Calibration(scale=np.exp(fitted[0]), bias=fitted[1:].tolist(), slides=len(labels))
+def spread(votes: Floats) -> Doubles:
+    """[V]: how far each of the votes [slides, V, classes] differs between slides."""
+    contrasts = votes - votes.mean(2, np.float64, keepdims=True)
+    return np.asarray(np.sqrt(contrasts.var(0).sum(1)).clip(min=1e-3))
+
+
+def weigh_votes(votes: Floats, prior: Sequence[float], labels: Ints, task: Task) -> Doubles:
+    """From votes [slides, V, classes], positive weights [V] that stay near `prior` until the slides say otherwise."""
+    centred = votes - votes.mean(0, dtype=np.float64)
+    start = np.array(prior) / spread(votes)
+
+    def loss(values: Doubles) -> float:
+        scale, tilts, bias = values[0], values[1 : 1 + len(start)], values[1 + len(start) :]
+        logits = np.exp(scale + tilts) * start @ centred + bias
+        return _cross_entropy(logits, labels, task) + float(tilts @ tilts / WEIGHT_PRIOR_SD**2 + scale**2 / 4) / 2
+
+    fitted = minimize(loss, np.zeros(1 + len(start) + len(task.classes))).x
+    return np.asarray(np.exp(fitted[0] + fitted[1 : 1 + len(start)]) * start)
+
+
+def require_sensitivity(target: float, positives: int) -> None:
+    """A new positive slide scores below the lowest of n held-out ones one time in n + 1."""
+    if target == 1:
+        raise CohortError("no number of slides can support --target-sensitivity 1; ask for less")
+    if positives < (needed := math.ceil(target / (1 - target) - 1e-9)):
+        raise CohortError(
+            f"--target-sensitivity {target:g} needs {needed} positive patients to calibrate on, and there are "
+            f"{positives}; label more, or ask for at most {math.floor(100 * positives / (positives + 1)) / 100:g}"
+        )
+
+
+def calibrate(logits: Floats, labels: Ints, task: Task, target_sensitivity: float | None) -> Calibration:
+    """A temperature and a bias per class, by maximum likelihood. `labels` holds every class."""
+    centre = logits.mean(0, dtype=np.float64)
+
+    def loss(values: Doubles) -> float:
+        scaled = np.exp(values[0]) * (logits - centre) + values[1:]
+        return _cross_entropy(scaled, labels, task) + 0.1 * float(values[0]) ** 2
+
+    fitted = minimize(loss, np.zeros(1 + len(task.classes))).x
+    calibration = Calibration(
+        scale=np.exp(fitted[0]),
+        bias=(fitted[1:] - np.exp(fitted[0]) * centre).tolist(),
+        threshold=0.5 if task.has_negative else None,
+        margin=REVIEW_MARGIN,
+        slides=len(labels) if np.bincount(labels).min() >= MIN_SLIDES else 0,
+    )
     if not target_sensitivity:
         return calibration
-    positives = np.sort(1 - calibration.probabilities(logits[labels > 0])[:, 0])[::-1]
-    threshold = positives[int(np.ceil(target_sensitivity * len(positives) - 1e-9)) - 1]
+    positives = np.sort(1 - calibration.probabilities(logits[labels > 0])[:, 0])
+    require_sensitivity(target_sensitivity, len(positives))
+    threshold = positives[math.floor((1 - target_sensitivity) * (len(positives) + 1) + 1e-9) - 1]
     return calibration.model_copy(update={"threshold": float(threshold), "target_sensitivity": target_sensitivity})

@@ -8,14 +8,16 @@ from typing import Self
 
 import torch
 
+from mil_engine.checked import Checked
 from mil_engine.errors import MilError, ModelError, UsageError, first_line
 from mil_engine.recipe import Recipe, Record
 from mil_engine.storage import require_version, write_bytes
 from mil_engine.task import Calibration, FeatureSummary, Task
 from mil_train.config import BackboneName, ModelConfig
-from mil_train.model import Ensemble, Network
+from mil_train.ensemble import Blend, Ensemble
+from mil_train.model import Network
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save_tensors(path: Path, content: object) -> None:
@@ -32,6 +34,7 @@ class Description(Record):
     calibration: Calibration
     summary: FeatureSummary
     recipe: Recipe | None
+    checked: Checked | None = None
 
     @property
     def width(self) -> int:
@@ -45,7 +48,9 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         members = [{name: value.cpu() for name, value in each.state_dict().items()} for each in self.ensemble.members]
-        save_tensors(path, {"format_version": FORMAT_VERSION, "about": self.about.model_dump(), "members": members})
+        blend = self.ensemble.blend and {name: value.cpu() for name, value in self.ensemble.blend.state_dict().items()}
+        about = self.about.model_dump()
+        save_tensors(path, {"format_version": FORMAT_VERSION, "about": about, "members": members, "blend": blend})
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -58,14 +63,19 @@ class Checkpoint:
             stored = torch.load(path, map_location="cpu", weights_only=True)
             version = stored.get("format_version") if isinstance(stored, dict) else None
             require_version(version, FORMAT_VERSION, path, ModelError)
+            if version == 1 and stored["about"]["model"]["patch_pooling"] == "log_mean_exp":
+                stored["about"]["model"]["patch_pooling"] = "format_1"
             about = Description.model_validate(stored["about"])
             members = [Network(about.width, about.task, about.backbone, about.model) for _ in stored["members"]]
             for member, state in zip(members, stored["members"], strict=True):
                 member.load_state_dict(state)
+            blend = Blend(about.width, len(about.task.classes)) if about.model.patch_vote == "auto" else None
+            if blend:
+                blend.load_state_dict(stored["blend"])
         except MilError:
             raise
         except Exception as error:  # parsers of a damaged file fail in any way
             raise ModelError(
                 f"{path}: not a SlideMIL checkpoint ({first_line(error)}); give mil-train's model.pt"
             ) from error
-        return cls(about, Ensemble(members).eval().requires_grad_(False))
+        return cls(about, Ensemble(members, blend).eval().requires_grad_(False))

@@ -37,6 +37,13 @@ encoder_options = shared.group(
         ["--patch-px"],
         {"type": shared.PATCH_PX, "help": "A patch's side as the encoder sees it. Default: the encoder's own."},
     ),
+    (
+        ["--recipe"],
+        {
+            "type": click.Choice(["robust", "plain"]),
+            "help": "robust, the default, evens out stain and sharpness. plain gives CLAM's and TRIDENT's features.",
+        },
+    ),
     (["--weights"], shared.WEIGHTS),
     (["--precision"], shared.precision_option(shared.PRECISIONS, "auto: the fastest that matches fp32.")),
     (["--device"], shared.DEVICE),
@@ -138,7 +145,7 @@ def extract_command(
 @click.option("--folds", type=int, metavar="K", help="Also cross-validate over K folds of patients.")
 @click.option("--labelled-fraction", type=float, metavar="F", help="Hide the labels of all but this share of patients.")
 @click.option("--negative-class", metavar="NAME", help="The class that means no finding; '' for none.")
-@click.option("--target-sensitivity", type=float, help="Set the threshold for this sensitivity on validation slides.")
+@click.option("--target-sensitivity", type=float, help="Set the threshold for this sensitivity on held-out slides.")
 @click.option("--preset", type=click.Choice(["default", "paper"]))
 @click.option(
     "--config", "config_file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="TOML settings."
@@ -167,15 +174,20 @@ def _train(
     from mil_engine.errors import CohortError
     from mil_engine.slides.discover import find_slides
     from mil_train.cohort.sheet import read_sheets
-    from mil_train.cohort.slides import find_task, match_files
+    from mil_train.cohort.slides import find_task, join, match_files
     from mil_train.config import resolve
 
     config = resolve(config_file, method=click.get_current_context().info_name, **settings)
     rows = read_sheets(sheets)
-    find_task(rows, config.negative_class)  # a fault in the sheet should show before hours of extraction
+    task = find_task(rows, config.negative_class)  # a fault in the sheet should show before hours of extraction
     features = features or out / "features"
     if slides:
-        listed = [source for _, source in match_files(rows, find_slides([slides]))]
+        found = find_slides([slides])
+        listed = [source for _, source in match_files(rows, found)]
+        if config.target_sensitivity:
+            from mil_train.fit import plan
+
+            plan([slide for slide in join(rows, found, task) if slide.split != "test"], task, config)
         if failures := _extract(listed, features, encoder, options, ray_address):
             raise CohortError(
                 f"{failures} of the sheet's slides failed, as listed above; mend them or delete their rows"

@@ -11,7 +11,7 @@ from mil_engine.errors import UsageError, first_line
 from mil_engine.recipe import Record
 from mil_engine.storage import require_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -27,19 +27,25 @@ class ModelConfig(Record):
     """`cnn` learns from bags of 32 px images in place of features."""
     patch_branch: Literal["instance", "bag"] = "instance"
     """`bag` makes the second branch another backbone: CroCo's "bag cls. + bag cls."."""
-    patch_pooling: Literal["max", "log_mean_exp"] = "log_mean_exp"
+    patch_pooling: Literal["max", "log_mean_exp", "format_1"] = "log_mean_exp"
+    """`format_1` is how checkpoints of that format pool: the larger the bag, the nearer to its maximum."""
     pooling_gradient: Share = 0.02
     """How much of the slide label's gradient passes `log_mean_exp`."""
-    encoder: Literal["separate", "shared", "led"] = "separate"
-    """`led` is shared, but only one branch trains it: the patch branch, or in subtyping the bag branch."""
-    patch_vote: Share = 0.0
-    """The second branch's share in the slide's logits, in a task with a negative class."""
+    encoder: Literal["separate", "shared", "led", "auto"] = "separate"
+    """`led` is shared, but only one branch trains it: the patch branch, or in subtyping the bag branch.
+
+    `auto` is `led`, unless held-out slides show that lesions are large.
+    """
+    patch_vote: Share | Literal["auto"] = 0.0
+    """The second branch's share in the logits, given a negative class. `auto` weighs all votes on held-out slides."""
+    damping: NonNegativeFloat = 20.0
+    """How hard to damp the directions in which a patch differs from its twin."""
     distil: Literal["afs", "maxs", "maxmins"] = "afs"
     """DTFD-MIL only."""
 
 
 class TrainingConfig(Record):
-    members: int = Field(default=3, ge=1, le=5)
+    members: int = Field(default=5, ge=1, le=5)
     """Networks trained and averaged. Each is validated on another fifth of the labelled patients."""
     epochs: PositiveInt = 10
     min_steps: PositiveInt = 2000
@@ -134,12 +140,12 @@ Settings = dict[str, Any]
 
 # Where a method's defaults differ from those above.
 METHOD_DEFAULTS: dict[str, Settings] = {
-    "c2aug": {"model": {"patch_vote": 0.75}},
-    "croco": {"model": {"patch_vote": 0.5, "encoder": "led"}},
+    "c2aug": {"model": {"patch_vote": "auto"}},
+    "croco": {"model": {"patch_vote": "auto", "encoder": "auto"}},
 }
 
 PAPER: Settings = {
-    "model": {"patch_pooling": "max", "patch_vote": 0.0},
+    "model": {"patch_pooling": "max", "patch_vote": 0.0, "damping": 0.0},
     "training": {"members": 1, "averaging": 0.0},
     "c2aug": {
         "fusion_probability": 1.0,
@@ -180,7 +186,8 @@ def resolve(file: Path | None = None, **given: Any) -> Config:
         raise UsageError(f"a rival takes the place of {method}; run `mil-train baseline --rival {chosen['rival']}`")
     preset = merged(PAPER, PAPER_CROCO if method == "croco" else {}) if chosen.get("preset") == "paper" else {}
     try:
-        return Config.model_validate(merged(METHOD_DEFAULTS.get(method, {}), preset, chosen))
+        layers = METHOD_DEFAULTS.get(method, {}), preset, chosen, {"format_version": FORMAT_VERSION}
+        return Config.model_validate(merged(*layers))
     except ValidationError as error:
         fault = error.errors()[0]
         setting = ".".join(map(str, fault["loc"]))

@@ -1,7 +1,8 @@
 """Slides to feature files, through the engine's pipeline."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -13,6 +14,7 @@ from mil_engine.backends.choose import start_backend
 from mil_engine.bundle import Bundle
 from mil_engine.cluster import spread
 from mil_engine.errors import InputError, UsageError
+from mil_engine.features.bag import Bag
 from mil_engine.features.files import write_features, written_from
 from mil_engine.outputs.pictures import image_bytes, tissue_picture
 from mil_engine.pipeline import Seconds, Section, encode_section, open_section
@@ -24,6 +26,9 @@ from mil_engine.threads import one_ahead
 from mil_train.encoders.choice import EncoderChoice
 from mil_train.encoders.load import load_encoder
 from mil_train.encoders.runtime import start_encoder
+from mil_train.twins import encode_twins
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,14 @@ class Extracted:
     message: str
 
 
+def _first_features(folder: Path) -> tuple[Path | None, Recipe | None]:
+    """A readable feature file that is there already, and its recipe."""
+    for path in folder.glob("[!.]*.h5"):
+        with suppress(OSError, KeyError, ValueError):
+            return path, written_from(path)[0]
+    return None, None
+
+
 class Extractor:
     """Holds one loaded encoder, and writes `out/<slide_id>.h5` and `out/tissue/<slide_id>.jpg` for slides."""
 
@@ -40,6 +53,7 @@ class Extractor:
         self.out, self.options, self._asked = out, options, choice.precision
         self.encoder: Encoder
         self.recipe: Recipe
+        first, stored = _first_features(out)
         if choice.name.rstrip("/\\").endswith(".mil") or Path(choice.name, "manifest.json").exists():
             bundle = Bundle.open(choice.name)
             self.recipe = bundle.recipe
@@ -48,15 +62,19 @@ class Extractor:
                 self.recipe.patch_px,
             ):
                 raise UsageError(f"{choice.name} fixes the patch size; leave out --patch-um and --patch-px")
+            if choice.recipe not in (None, self.recipe.kind):
+                raise UsageError(f"{choice.name} fixes the recipe; leave out --recipe")
             backend = start_backend(bundle, Runtime(precision=choice.precision, device=choice.device))
             assert backend.encoder
             self.encoder, self.precision = backend.encoder, backend.precision
         else:
-            network, self.recipe = load_encoder(choice)
+            kind = choice.recipe or (stored.kind if stored else None)
+            network, self.recipe = load_encoder(replace(choice, recipe=kind))
             self.encoder, self.precision = start_encoder(network, self.recipe, choice.precision, choice.device)
-        for other in out.glob("[!.]*.h5"):
-            if self._stored_source(other):
-                break
+            if self.recipe.kind == "plain" and not choice.recipe:
+                log.warning("Keeping the plain recipe of the features in %s; a new folder gets the robust one", out)
+        if first:
+            self._stored_source(first)
 
     def _stored_source(self, path: Path) -> str:
         """What an existing file was made from. Features of another recipe are neither mixed in nor overwritten."""
@@ -78,10 +96,13 @@ class Extractor:
     def _write(self, slide_id: str, section: Section, stamp: str, progress: Progress) -> str:
         encoded = encode_section(section, self.encoder, self.options, progress)
         features = np.asarray(encoded.features)
-        if not np.isfinite(features).all():
+        twins = encode_twins(section, self.encoder, self.recipe)
+        if not (np.isfinite(features).all() and np.isfinite(twins.features).all()):
             raise InputError(f"the encoder gave NaN in {self.precision}; try --precision fp32")
         write_bytes(self.out / "tissue" / f"{slide_id}.jpg", image_bytes(tissue_picture(section), "JPEG"))
-        write_features(self.out / f"{slide_id}.h5", features, encoded.layout, self.recipe, self.precision, stamp)
+        stain_depth = section.stain.depth if section.stain else None
+        bag = Bag(features, encoded.layout, self.recipe, twins=twins, stain_depth=stain_depth)
+        write_features(self.out / f"{slide_id}.h5", bag, self.precision, stamp)
         return f"{len(features)} patches" + (f", {encoded.damaged} left out as damaged" if encoded.damaged else "")
 
     def extract(self, sources: Iterable[Source], progress: Progress = no_progress) -> Iterator[Extracted]:

@@ -1,24 +1,35 @@
 """From training slides to a calibrated ensemble."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import numpy as np
+import torch
 
 from mil_engine.arrays import Floats
 from mil_engine.backends.base import Progress, no_progress
+from mil_engine.checked import Checked, background
 from mil_engine.errors import CohortError
+from mil_engine.features.bag import SHIFTS
 from mil_engine.storage import digest
 from mil_engine.task import Task
-from mil_train.calibrate import calibrate
+from mil_train.calibrate import calibrate, require_sensitivity, spread, weigh_votes
 from mil_train.checkpoint import Checkpoint, Description
 from mil_train.cohort.slides import Slide
-from mil_train.cohort.splits import divide
+from mil_train.cohort.splits import Division, divide
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config
-from mil_train.loop import History, Trainer, class_logits
-from mil_train.model import Ensemble
+from mil_train.ensemble import LESION_PRIOR, SUBTYPE_PRIOR, VOTES, Blend, Ensemble
+from mil_train.loop import History, Trainer
+from mil_train.methods.mixture import SharePrior
+from mil_train.model import Network
+from mil_train.regression import Regression, fit_regressions, lesion_share
+from mil_train.scaling import ScaledBags
+
+LARGE_LESION = 0.15  # above this share, a slide's one label teaches a projection as much as its patches' guessed ones
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,50 @@ class Fitted:
     validation: dict[Slide, Floats]
     """Each validation slide's logits, from the members that did not train on it."""
     stopped_early: bool
+    influence: dict[str, float]
+    """Each vote's share in the spread of the slides' logits; empty if the votes were not weighed."""
+
+
+def plan(slides: Sequence[Slide], task: Task, config: Config) -> list[Division]:
+    """Each member's division. Refuses what the slides cannot support, and needs no features for that."""
+    divisions = divide(slides, task, config)
+    if config.target_sensitivity:
+        if not task.has_negative:
+            raise CohortError("--target-sensitivity needs a negative class; give --negative-class")
+        positives = {slide.patient for each in divisions for slide in each.validation if slide.label}
+        require_sensitivity(config.target_sensitivity, len(positives))
+    return divisions
+
+
+def _blend(bags: ScaledBags, slides: Sequence[Slide], regressions: Sequence[Regression]) -> Blend:
+    """With the weights still to be fitted."""
+    classes, features = regressions[0].weight.shape
+    blend = Blend(features, classes).to(bags.device).requires_grad_(False)
+    blend.cuts *= math.log(median(bags.store.moments[slide.source].count for slide in slides))
+    blend.regression.weight.copy_(torch.stack([each.weight for each in regressions]).mean(0))
+    blend.regression.bias.copy_(torch.stack([each.bias for each in regressions]).mean(0))
+    return blend
+
+
+def _judged(
+    store: BagStore, slides: Sequence[Slide], network: Network, regression: Regression, blend: Blend | None
+) -> list[tuple[Slide, Floats, Floats]]:
+    """Each slide with one member's votes [V, classes], and the background of its patch scores [K]."""
+    found = []
+    for slide, features in store.tensors(slides, network.mean.device):
+        out = network.on_raw(features)
+        votes = network.class_logits(out)
+        if blend:
+            votes = torch.cat([blend.network_votes(network, out), regression(features.mean(0, keepdim=True))])
+        found.append((slide, votes.cpu().numpy(), background(network.patch_logits(out).sigmoid().cpu().numpy())))
+    return found
+
+
+def _checked(store: BagStore, slides: Sequence[Slide], backgrounds: Sequence[Floats], config: Config) -> Checked:
+    known = [store.moments[slide.source] for slide in slides]
+    shifts = sorted({shift for each in known for shift in each.shifts}) if config.model.damping else []
+    depths = [each.stain_depth for each in known if each.stain_depth is not None]
+    return Checked.around([each.count for each in known], backgrounds, depths, [SHIFTS[shift] for shift in shifts])
 
 
 def fit(
@@ -39,36 +94,58 @@ def fit(
     progress: Progress = no_progress,
 ) -> Fitted:
     """Train on `slides`, which hold no test row. Unfinished work is kept in the folder `states`."""
-    divisions = divide(slides, task, config)
-    if config.target_sensitivity and not (task.has_negative and divisions[0].validation):
-        raise CohortError(
-            "--target-sensitivity needs a negative class and validation slides; "
-            "give --negative-class, and mark some slides `val` in the sheet's split column"
-        )
-    summary = store.summary([*divisions[0].labelled, *divisions[0].unlabelled, *divisions[0].validation])
+    divisions = plan(slides, task, config)
+    first = divisions[0]
+    used = [*first.labelled, *first.unlabelled, *first.validation]
+    summary = store.summary(used)
+    bags = ScaledBags(store, used, summary, config)
+    regressions = fit_regressions(bags, divisions)
+    share = SharePrior.around(lesion_share(bags, divisions, regressions) if task.has_negative else 0)
+    if config.model.encoder == "auto":
+        model = config.model.model_copy(update={"encoder": "separate" if share.usual > LARGE_LESION else "led"})
+        config = config.model_copy(update={"model": model})
+    blend = _blend(bags, first.labelled, regressions) if config.model.patch_vote == "auto" else None
+
+    # With too few patients to hold out each class, the training slides at least place the threshold between them.
+    held_out = len({slide.label for each in divisions for slide in each.validation}) == len(task.classes)
     members, histories = [], []
-    held_out: dict[Slide, list[Floats]] = {}
-    for index, division in enumerate(divisions):
+    judged: dict[Slide, list[tuple[Floats, Floats]]] = {}
+    for index, (division, regression) in enumerate(zip(divisions, regressions, strict=True)):
         identity = digest(config, division, index, [slide.source.fingerprint() for slide in slides])
-        trainer = Trainer(store, division, task, summary, config, f"member {index}")
+        trainer = Trainer(bags, division, task, share, config, f"member {index}")
         network = trainer.train(
             states and states / f"{identity[:32]}.pt",
             lambda done, total, index=index: progress(index * total + done, len(divisions) * total),  # type: ignore[misc]
         )
-        if division.validation:
-            for slide, row in zip(division.validation, class_logits(network, store, division.validation), strict=True):
-                held_out.setdefault(slide, []).append(row.numpy())
-        members.append(network.cpu())
+        bags.fold_into(network)
+        those = division.validation if held_out else division.labelled
+        for slide, votes, level in _judged(store, those, network, regression, blend):
+            judged.setdefault(slide, []).append((votes, level))
+        members.append(network)
         histories.append(trainer.history)
-    validation = {slide: np.mean(rows, axis=0) for slide, rows in held_out.items()}
-    labels = np.array([slide.label for slide in validation], np.int64)
+
+    labels = np.array([slide.label for slide in judged], np.int64)
+    votes, backgrounds = (
+        np.array([np.mean([each[part] for each in found], axis=0) for found in judged.values()]) for part in (0, 1)
+    )
+    logits, influence = votes[:, 0], {}
+    if blend:
+        prior = LESION_PRIOR if task.has_negative else SUBTYPE_PRIOR
+        weights = weigh_votes(votes, prior, labels, task).astype(np.float32)
+        blend.weights.copy_(torch.from_numpy(weights))
+        logits, reach = weights @ votes, weights * spread(votes)
+        influence = dict(zip(VOTES, (reach / reach.sum()).tolist(), strict=True))
+    calibration = calibrate(logits, labels, task, config.target_sensitivity)
     about = Description(
         method=config.method,
         backbone=config.backbone,
         model=config.model,
         task=task,
-        calibration=calibrate(np.array(list(validation.values())), labels, task, config.target_sensitivity),
+        calibration=calibration if held_out else calibration.model_copy(update={"slides": 0}),
         summary=summary,
         recipe=store.recipe,
+        checked=_checked(store, list(judged), list(backgrounds), config),
     )
-    return Fitted(Checkpoint(about, Ensemble(members).eval()), histories, validation, divisions[0].stops_early)
+    validation = dict(zip(judged, logits, strict=True)) if held_out else {}
+    checkpoint = Checkpoint(about, Ensemble(members, blend).cpu().eval())
+    return Fitted(checkpoint, histories, validation, first.stops_early, influence)

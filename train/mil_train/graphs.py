@@ -13,7 +13,7 @@ from mil_engine import limits
 from mil_engine.backends.base import ENCODER_INPUT, ENCODER_OUTPUT, HEAD_INPUT, HEAD_OUTPUTS
 from mil_engine.errors import ModelError, first_line
 from mil_train.encoders.network import PatchEncoder
-from mil_train.model import Ensemble
+from mil_train.ensemble import Ensemble
 
 OPSET = 22  # the first with bf16 convolutions
 INLINE_BYTES = 1_900_000_000  # a protobuf message ends at 2 GiB

@@ -14,25 +14,22 @@ from torch.nn.functional import cross_entropy
 
 from mil_engine.errors import ModelError
 from mil_engine.storage import digest
-from mil_engine.task import FeatureSummary, Task
+from mil_engine.task import Task
 from mil_train.checkpoint import save_tensors
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import Division
-from mil_train.cohort.store import BagStore
 from mil_train.config import Config
 from mil_train.methods import build_method
 from mil_train.methods.base import follow
+from mil_train.methods.mixture import SharePrior
 from mil_train.model import Network
+from mil_train.scaling import ScaledBags
 
 ROUNDS = 20
 SETTLED_ROUND = 9
 PATCH_BRANCH = ("patch.", "project_patch.", "prevalence")
 SAVE_EVERY_S = 15
 VANISHING = 1e-12
-
-
-def training_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @dataclass
@@ -54,24 +51,17 @@ def _draw(slides: Sequence[Slide], count: int, rng: np.random.Generator) -> list
     return [drawn[index] for index in rng.permutation(len(drawn))[:count]]
 
 
-@torch.no_grad()
-def class_logits(network: Network, store: BagStore, slides: Sequence[Slide]) -> Tensor:
-    bags = store.tensors(slides, network.mean.device)
-    return torch.cat([network.class_logits(network.on_raw(features)) for _, features in bags]).cpu()
-
-
 class Trainer:
     """Trains one network. Its weights depend on the config, `name`, and the division's bags, and on nothing else."""
 
     def __init__(
-        self, store: BagStore, division: Division, task: Task, summary: FeatureSummary, config: Config, name: str
+        self, bags: ScaledBags, division: Division, task: Task, share: SharePrior, config: Config, name: str
     ) -> None:
-        self.store, self.division, self.settings = store, division, config.training
+        self.bags, self.division, self.settings = bags, division, config.training
         self.seed = int(digest(config.seed, name)[:15], 16)
         torch.manual_seed(self.seed)
-        self.network = Network(store.width, task, config.backbone, config.model)
-        self.network.mean, self.network.sd = torch.tensor(summary.mean), torch.tensor(summary.sd)
-        self.method = build_method(self.network, config, division, self._standardised).to(training_device())
+        self.network = Network(bags.store.width, task, config.backbone, config.model)
+        self.method = build_method(self.network, config, division, share, bags.read).to(bags.device)
         self.average, self.kept = (copy.deepcopy(self.network).eval().requires_grad_(False) for _ in range(2))
         trained = [parameter for parameter in self.method.parameters() if parameter.requires_grad]
         rate, decay = self.settings.learning_rate, self.settings.weight_decay * (100 / len(division.labelled)) ** 0.5
@@ -86,10 +76,6 @@ class Trainer:
         )
         self.round_steps = -(-max(self.settings.min_steps, self.settings.epochs * len(division.labelled)) // ROUNDS)
         self.history = History()
-
-    def _standardised(self, slides: Sequence[Slide]) -> Iterator[tuple[Slide, Tensor]]:
-        bags = self.store.tensors(slides, self.network.mean.device)
-        return ((slide, self.network.standardise(features)) for slide, features in bags)
 
     def step(self, slide: Slide, x: Tensor, unlabelled: Iterator[tuple[Slide, Tensor]], number: int) -> Tensor:
         progress = number / (ROUNDS * self.round_steps)
@@ -121,8 +107,8 @@ class Trainer:
     def _round(self, index: int) -> None:
         torch.manual_seed(self.seed + 1 + index)
         rng = np.random.default_rng([self.seed, index])
-        labelled = self._standardised(_draw(self.division.labelled, self.round_steps, rng))
-        unlabelled = self._standardised(_draw(self.division.unlabelled, self.round_steps, rng))
+        labelled = self.bags.read(_draw(self.division.labelled, self.round_steps, rng))
+        unlabelled = self.bags.read(_draw(self.division.unlabelled, self.round_steps, rng))
         first = index * self.round_steps
         losses = [self.step(slide, x, unlabelled, number) for number, (slide, x) in enumerate(labelled, first)]
         self._zero_vanishing()
@@ -134,8 +120,8 @@ class Trainer:
         if validation := self.division.validation:
             labels = torch.tensor([slide.label for slide in validation])
             balance = 1 / labels.bincount(minlength=len(self.network.task.classes)).clamp(min=1)
-            loss = cross_entropy(class_logits(self.average, self.store, validation), labels, balance)
-            history.validation_loss.append(loss.item())
+            logits = torch.cat([self.average.class_logits(self.average(x)) for _, x in self.bags.read(validation)])
+            history.validation_loss.append(cross_entropy(logits.cpu(), labels, balance).item())
         self._keep(index)
 
     def _keep(self, index: int) -> None:
@@ -166,7 +152,7 @@ class Trainer:
             for name, stored in state.items():
                 parts[name].load_state_dict(stored)
         else:
-            self.method.prepare(self._standardised(self.division.labelled))
+            self.method.prepare(self.bags.read(self.division.labelled))
         saved = time.monotonic()
         while not self._finished():
             self._round(len(self.history.training_loss))

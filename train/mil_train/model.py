@@ -1,10 +1,10 @@
-"""The trained model: a few two-branch networks, averaged."""
+"""One member of the ensemble: a network with a bag branch and a patch branch."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from mil_engine.task import Task
 from mil_train.backbones import BACKBONES
@@ -12,6 +12,19 @@ from mil_train.backbones.base import Backbone, BagOutput
 from mil_train.backbones.maxpool import MaxPool, SoftMaxPool
 from mil_train.config import BackboneName, ModelConfig
 from mil_train.small_cnn import SmallCnn
+
+BF16_FROM_FEATURES, BF16_ROWS = 256, 32
+
+
+def _projected(layer: nn.Module, x: Tensor) -> Tensor:
+    """Most of a training step. A CPU that has bf16 does it several times faster in that, and training does not mind."""
+    wide = isinstance(layer, nn.Linear) and layer.in_features >= BF16_FROM_FEATURES
+    if not (wide and x.is_cpu and torch.cpu._is_avx512_bf16_supported()):
+        h: Tensor = layer(x)
+        return h
+    assert isinstance(layer, nn.Linear)
+    rows = pad(x.bfloat16(), (0, 0, 0, -len(x) % BF16_ROWS))  # each new shape has a kernel compiled for it
+    return linear(rows, layer.weight.bfloat16())[: len(x)] + layer.bias
 
 
 @dataclass
@@ -38,7 +51,6 @@ class Network(nn.Module):
         projection = SmallCnn if config.projection == "cnn" else nn.Linear
         self.project = projection(features, config.width)
         self.project_patch = projection(features, config.width) if config.encoder == "separate" else None
-        self.dropout = nn.Dropout(config.dropout)
         self.bag: Backbone = BACKBONES[backbone](config, channels)
         instance = MaxPool if config.patch_pooling == "max" else SoftMaxPool
         self.patch: Backbone = (BACKBONES[backbone] if config.patch_branch == "bag" else instance)(config, channels)
@@ -47,7 +59,9 @@ class Network(nn.Module):
         return (features - self.mean).div_(self.sd)
 
     def _encode(self, layer: nn.Module, x: Tensor) -> Tensor:
-        h: Tensor = self.dropout(layer(x).relu())
+        h = _projected(layer, x).relu()
+        if self.training and (rate := self.config.dropout):  # twice as fast on a CPU as PyTorch's own dropout
+            h = h * torch.rand_like(h).ge_(rate).div_(1 - rate)
         return h
 
     def _branch(self, branch: Backbone, h: Tensor) -> BagOutput:
@@ -83,7 +97,8 @@ class Network(nn.Module):
 
     def class_logits(self, out: Branches) -> Tensor:
         logits = out.bag.logits
-        if self.task.has_negative and (vote := self.config.patch_vote):
+        # Until the ensemble's weights are fitted, `auto` gives the branches equal shares.
+        if self.task.has_negative and (vote := 0.5 if self.config.patch_vote == "auto" else self.config.patch_vote):
             logits = (1 - vote) * logits + vote * out.patch.logits
         return self.over_classes(logits)
 
@@ -101,20 +116,3 @@ class Network(nn.Module):
         """[1, K]: one-hot over the channels, and all zero for the negative class."""
         assert label is not None
         return torch.eye(len(self.task.classes), device=self.mean.device)[label : label + 1, self.task.has_negative :]
-
-
-class Ensemble(nn.Module):
-    """What `head.onnx` computes: features [N, D] to bag logits [1, classes], patch scores [N, K], attention [N]."""
-
-    def __init__(self, members: list[Network]) -> None:
-        super().__init__()
-        self.members = members
-        self.networks = nn.ModuleList(members)
-
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        outputs = []
-        for member in self.members:
-            out = member.on_raw(features)
-            outputs.append((member.class_logits(out), member.patch_logits(out), out.bag.attention[0]))
-        logits, evidence, attention = (torch.stack(each).mean(0) for each in zip(*outputs, strict=True))
-        return logits, evidence.sigmoid(), attention

@@ -16,6 +16,7 @@ from mil_engine.errors import CohortError
 from mil_engine.features.discover import find_features
 from mil_engine.outputs.text import csv_text
 from mil_engine.storage import write_text
+from mil_train.calibrate import MIN_SLIDES
 from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.sheet import Sheets, read_sheets
 from mil_train.cohort.slides import Slide, describe, find_task, join
@@ -26,7 +27,7 @@ from mil_train.evaluation.annotations import Annotations
 from mil_train.evaluation.metrics import all_metrics, as_arrays, slide_figures
 from mil_train.evaluation.predict import Prediction, predict
 from mil_train.evaluation.report import report
-from mil_train.fit import Fitted, fit
+from mil_train.fit import Fitted, fit, plan
 from mil_train.folds import Folds
 from mil_train.loop import History
 
@@ -70,6 +71,40 @@ def _on_validation(fitted: Fitted) -> list[Prediction]:
     ]
 
 
+def _findings(fitted: Fitted) -> list[str]:
+    """What the held-out slides decided."""
+    checked, lines = fitted.checkpoint.about.checked, []
+    assert checked
+    lines.append(
+        "Checked on slides of {:,} to {:,} patches; far smaller or larger ones need review".format(*checked.patches)
+    )
+    if fitted.influence:
+        lines.append("Votes: " + ", ".join(f"{name} {share:.0%}" for name, share in fitted.influence.items()))
+    return lines
+
+
+def _shortfalls(fitted: Fitted) -> list[str]:
+    """What the cohort or its features lack, and what follows from that."""
+    about, lines = fitted.checkpoint.about, []
+    assert about.checked
+    if not fitted.stopped_early:
+        lines.append("Too few labelled patients to stop early: the schedule was fixed")
+    if not about.calibration.slides:
+        lines.append(
+            f"Not calibrated, so every result will need review: that takes {MIN_SLIDES} held-out slides of each class"
+        )
+    lacks = {
+        "evened-out stain": not about.checked.stains,
+        "twins (patches encoded again in other colours and focus)": about.model.damping and not about.checked.shifts,
+    }
+    if lacking := [name for name, missing in lacks.items() if missing]:
+        lines.append(
+            f"These features lack {' and '.join(lacking)}, so another stain or scanner can change the answers; "
+            "`mil-train extract` into a new folder gives both"
+        )
+    return lines
+
+
 def _labelled(slides: Sequence[Slide]) -> list[Slide]:
     return [slide for slide in slides if slide.label is not None]
 
@@ -94,6 +129,7 @@ def train(
         log.info("%s", line)
     if annotations:
         annotations.files()
+    plan(training, task, config)  # a refusal should come before the folds' work
     states = out.absolute() / ".unfinished"
     folds = Folds(training, task, config, annotations, states) if config.folds else None
     store = BagStore(training + _labelled(testing), config.training.cache_gb)
@@ -106,10 +142,11 @@ def train(
             log.info("Fold %d of %d", fold + 1, folds.count)
             by_fold[fold] = folds.run(fold, store, progress)
     fitted = fit(store, training, task, config, states, progress)
-    if not fitted.stopped_early:
-        calibrated = f"calibrated on {len(fitted.validation)} slides" if fitted.validation else "not calibrated"
-        notes.append(f"Too few labelled patients to stop early: the schedule was fixed. Probabilities are {calibrated}")
-        log.warning("%s", notes[-1])
+    for line in (shortfalls := _shortfalls(fitted)):
+        log.warning("%s", line)
+    for line in (findings := _findings(fitted)):
+        log.info("%s", line)
+    notes += findings + shortfalls
 
     out_of_fold = [prediction for fold in sorted(by_fold) for prediction in by_fold[fold]]
     if _labelled(testing):

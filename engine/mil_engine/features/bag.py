@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from mil_engine.arrays import Floats, Ints
 from mil_engine.recipe import Recipe
 
+SHIFTS = ("colour", "focus", "compression")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -21,9 +23,24 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Twins:
+    """Some of a bag's patches, encoded again after a change that should not move the answer."""
+
+    features: Floats
+    """[M, D]"""
+    rows: Ints
+    """[M]: each one's patch in the bag."""
+    shifts: Ints
+    """[M]: each one's kind of change, as an index into `SHIFTS`."""
+
+
+@dataclass(frozen=True)
 class Bag:
     features: Floats
     layout: Layout | None = None
     recipe: Recipe | None = None
     patch_um: float | None = None
     """The patches' side as another tool's file states it."""
+    twins: Twins | None = None
+    stain_depth: Floats | None = None
+    """[3]: what the recipe's stain rule measured."""

@@ -12,38 +12,46 @@ from numpy.typing import NDArray
 from mil_engine import limits
 from mil_engine.arrays import Floats, Ints
 from mil_engine.errors import InputError, first_line
-from mil_engine.features.bag import Bag, Layout
+from mil_engine.features.bag import Bag, Layout, Twins
 from mil_engine.features.torch_tensor import read_tensor
 from mil_engine.recipe import Recipe
 from mil_engine.slides.discover import Source
 from mil_engine.storage import replacing, require_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FEATURE_KEYS = ("features", "feats")
 
 
-def _checksum(features: Floats, layout: Layout) -> str:
+def _checksum(features: Floats, layout: Layout, twins: Twins | None) -> str:
     content = hashlib.sha256(np.ascontiguousarray(features, np.float32).data)
     content.update(np.ascontiguousarray(layout.coords, np.int64).data)
+    for array in vars(twins).values() if twins else ():
+        content.update(np.ascontiguousarray(array).data)
     return content.hexdigest()
 
 
-def write_features(path: Path, features: Floats, layout: Layout, recipe: Recipe, precision: str, source: str) -> None:
+def write_features(path: Path, bag: Bag, precision: str, source: str) -> None:
     """`source` identifies the slide and options, so that a rerun knows whether the file is current."""
+    features, layout, recipe, twins = bag.features, bag.layout, bag.recipe, bag.twins
+    assert layout and recipe
     # Built in memory: HDF5 reports a full disk late, and sometimes only by crashing.
     with h5py.File.in_memory() as file:
         file["features"], file["coords"] = features, layout.coords
+        for name, array in vars(twins).items() if twins else ():
+            file[f"twins/{name}"] = array
         file["features"].attrs["encoder"] = recipe.encoder
         file["coords"].attrs.update(patch_size=layout.size, patch_level=0, patch_size_level0=layout.size)
         file.attrs.update(
             format_version=FORMAT_VERSION,
             recipe=np.bytes_(recipe.model_dump_json().encode()),
-            sha256=np.bytes_(_checksum(features, layout)),
+            sha256=np.bytes_(_checksum(features, layout, twins)),
             source=np.bytes_(source),
             precision=np.bytes_(precision),
             mpp=layout.mpp,
             origin=layout.origin,
         )
+        if bag.stain_depth is not None:
+            file.attrs["stain_depth"] = bag.stain_depth
         file.flush()
         with replacing(path) as partial:
             partial.write_bytes(file.id.get_file_image())
@@ -125,10 +133,12 @@ def _read_hdf5(path: Path, mpp: float | None) -> Bag:
             return Bag(features, replace(layout, mpp=mpp, in_pixels=bool(mpp)), patch_um=float(patch_um))
         layout = _layout(coords, stated.get("patch_size_level0") or _clam_patch_size(path))
         if recipe:
-            if file.attrs["sha256"].decode() != _checksum(features, layout):
+            twins = Twins(**{name: stored[()] for name, stored in file["twins"].items()}) if "twins" in file else None
+            if file.attrs["sha256"].decode() != _checksum(features, layout, twins):
                 raise InputError("its features do not match their checksum; extract this slide again")
             x, y = file.attrs["origin"].tolist()
-            return Bag(features, replace(layout, mpp=float(file.attrs["mpp"]), origin=(x, y)), recipe)
+            layout = replace(layout, mpp=float(file.attrs["mpp"]), origin=(x, y))
+            return Bag(features, layout, recipe, twins=twins, stain_depth=file.attrs.get("stain_depth"))
         magnification = stated.get("target_magnification")  # TRIDENT: 20x is a nominal 0.5 µm/px
         patch_um = float(stated["patch_size"] * 10 / magnification) if magnification else None
         return Bag(features, replace(layout, mpp=mpp), patch_um=patch_um)

@@ -1,4 +1,4 @@
-"""The host's side of the `gather_patches` kernel: its two tables, and its launch."""
+"""The host's side of the `gather_patches` kernel: its tables, and its launch."""
 
 import math
 
@@ -11,6 +11,7 @@ from mil_engine.patches import Patches
 
 FRACTION_BITS = 22
 THREADS = 256
+UNCHANGED = np.tile(np.arange(256, dtype=np.uint8), (3, 1))
 
 
 def _triangle(x: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -40,7 +41,7 @@ class Gather:
     def __init__(self, device: Device) -> None:
         self.device, self.stream = device, device.stream()
         self._kernel = device.kernel(compile_kernels(device.capability), "gather_patches")
-        self._places, self._filter = Buffer(device), Buffer(device)
+        self._places, self._filter, self._curves = (Buffer(device) for _ in range(3))
 
     def begin(self, patches: Patches, slots: int) -> None:
         """Upload the tables for a slide whose tile number t will be in slot t % `slots`."""
@@ -49,14 +50,16 @@ class Gather:
         table = filter_table(patches.side, patches.size, patches.resample)
         self._places.fill(places, self.stream)
         self._filter.fill(table, self.stream)
+        self._curves.fill(UNCHANGED if patches.curves is None else patches.curves, self.stream)
         self._place_bytes, self._size = places[0].nbytes, patches.size
         self._sizes = [np.int32(n) for n in (patches.size, table.shape[1] - 2, *tile, *of_patch.shape[:0:-1])]
 
     def queue(self, out: int, tiles: int, batch: range) -> None:
-        addresses = out, tiles, self._places.address + batch.start * self._place_bytes, self._filter.address
+        places = self._places.address + batch.start * self._place_bytes
+        addresses = out, tiles, places, self._filter.address, self._curves.address
         blocks = math.ceil(self._size**2 / THREADS), len(batch)
         self.device.launch(self._kernel, blocks, THREADS, [*map(np.uint64, addresses), *self._sizes], self.stream)
 
     def release(self) -> None:
-        self._places.release()
-        self._filter.release()
+        for table in (self._places, self._filter, self._curves):
+            table.release()

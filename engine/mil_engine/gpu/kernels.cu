@@ -16,6 +16,7 @@ extern "C" __global__ void gather_patches(
     const unsigned char* tiles,  // [slots, tile_height, tile_width, 3]
     const int* places,           // [patches, 2 + rows * columns]: x and y within the first tile, then each tile's slot
     const int* filter,           // [size, 2 + taps]: the first source pixel, how many, then their weights
+    const unsigned char* curves, // [3, 256]: what each value of each colour becomes
     int size, int taps, int tile_width, int tile_height, int columns, int rows
 ) {
     int pixel = blockIdx.x * blockDim.x + threadIdx.x;
@@ -38,7 +39,8 @@ extern "C" __global__ void gather_patches(
         }
         for (int c = 0; c < 3; ++c) total[c] += to_byte(line[c]) * down[2 + j];
     }
-    for (int c = 0; c < 3; ++c) out[((long long)blockIdx.y * size * size + pixel) * 3 + c] = to_byte(total[c]);
+    unsigned char* target = out + ((long long)blockIdx.y * size * size + pixel) * 3;
+    for (int c = 0; c < 3; ++c) target[c] = curves[c * 256 + to_byte(total[c])];
 }
 
 // Partial sums of each feature over the patches; blockIdx.y takes every gridDim.y-th patch.

@@ -33,14 +33,16 @@ class SoftMaxPool(MaxPool):
 
     def __init__(self, config: ModelConfig, channels: int) -> None:
         super().__init__(config, channels)
-        self.pull = config.pooling_gradient
+        self.pull, self.sharpens = config.pooling_gradient, config.patch_pooling == "format_1"
         self.log_scale, self.offset = nn.Parameter(torch.zeros(channels)), nn.Parameter(torch.zeros(channels))
 
     def pool(self, scores: Tensor) -> Tensor:
         if self.training:
             scores = scores.detach().lerp(scores, self.pull)
         top = scores.amax(0, keepdim=True).detach()
-        count = torch.ones_like(scores[:, :1]).sum(0, keepdim=True)
-        sharpness = ((count / 256).log() / math.log(2)).clamp(min=1)  # or a large bag would dilute a small lesion
+        sharpness: Tensor | float = 1
+        if self.sharpens:
+            count = torch.ones_like(scores[:, :1]).sum(0, keepdim=True)
+            sharpness = ((count / 256).log() / math.log(2)).clamp(min=1)
         pooled = top + torch.exp(sharpness * (scores - top)).mean(0, keepdim=True).log() / sharpness
         return pooled * torch.exp(PACE * self.log_scale) + PACE * self.offset

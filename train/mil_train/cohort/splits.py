@@ -87,11 +87,13 @@ def divide(slides: Sequence[Slide], task: Task, config: Config) -> list[Division
     slides = hide_labels(slides, task, config.labelled_fraction, config.seed)
     members = config.training.members
     given = {slide.patient for slide in slides if slide.split == "val"}
-    if any(slide.label is not None for slide in slides if slide.patient in given):
+    others, marked = hold_out(slides, given)
+    if min(patients_per_class(marked, task)) >= config.training.min_validation:
         held, stops_early = [given] * members, True
-    else:
-        per_part = min(patients_per_class(slides, task)) // VALIDATION_PARTS
-        held = deal(slides, VALIDATION_PARTS, "validation", config.seed)[:members] if per_part else [set()] * members
+    else:  # too few `val` rows to rely on: no member trains on them, and each holds out a fifth of the others too
+        per_part = min(patients_per_class(others, task)) // VALIDATION_PARTS
+        parts = deal(others, VALIDATION_PARTS, "validation", config.seed)[:members] if per_part else [set()] * members
+        held = [part | {slide.patient for slide in marked} for part in parts]
         stops_early = per_part >= config.training.min_validation
     divisions = []
     for patients in held:

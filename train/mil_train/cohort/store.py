@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mil_engine.arrays import Floats
 from mil_engine.errors import InputError, ModelError
 from mil_engine.features.bag import Bag
 from mil_engine.features.files import read_features
@@ -27,6 +28,9 @@ class Moments:
     count: int
     mean: NDArray[np.float64]
     variance: NDArray[np.float64]
+    shifts: frozenset[int]
+    """The kinds of change among its twins."""
+    stain_depth: Floats | None
 
 
 class BagStore:
@@ -41,7 +45,9 @@ class BagStore:
             source, features = slide.source, bag.features
             first = first or (source, bag.recipe, features.shape[1])
             require_same(source, bag, *first[1:], str(first[0].path))
-            self.moments[source] = Moments(len(features), features.mean(0, np.float64), features.var(0).astype(float))
+            shifts = frozenset(bag.twins.shifts.tolist() if bag.twins else ())
+            mean, variance = features.mean(0, np.float64), features.var(0).astype(float)
+            self.moments[source] = Moments(len(features), mean, variance, shifts, bag.stain_depth)
             if features.nbytes <= room:
                 self._kept[source], room = bag, room - features.nbytes
         assert first

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mil_engine.backends.base import Precision
+from mil_engine.recipe import RecipeKind
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,5 @@ class EncoderChoice:
     precision: Precision | None = None
     """None takes the fastest that matches fp32."""
     device: int | None = None
+    recipe: RecipeKind | None = None
+    """Default: `robust`, or the bundle's, or that of the features already in the folder."""

@@ -18,7 +18,8 @@ LARGEST_BYTES = 400_000_000  # beyond ViT-B, a second copy on disk and in memory
 
 def _graph(network: PatchEncoder, recipe: Recipe) -> Path:
     """A graph's name is its hash, so a damaged one is traced again."""
-    key = digest(recipe.model_dump(exclude={"patch_um"}), *map(version, ("slidemil", "torch", "timm", "transformers")))
+    versions = map(version, ("slidemil", "torch", "timm", "transformers"))
+    key = digest(recipe.model_dump(exclude={"patch_um", "tissue_rule", "stain"}), *versions)
     folder = cache_dir() / "encoders" / key
     for path in folder.glob("*.onnx"):
         if file_sha256(path) == path.stem:

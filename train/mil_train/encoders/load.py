@@ -113,7 +113,8 @@ def load_encoder(choice: EncoderChoice) -> tuple[PatchEncoder, Recipe]:
     weights_hash = weights_sha256(body.eval())
     if preset.architecture in ("resnet18", "resnet50"):
         fold_batch_norms(body)
-    network = PatchEncoder(body, preset).eval().requires_grad_(False)
+    robust = choice.recipe != "plain"
+    network = PatchEncoder(body, preset, robust).eval().requires_grad_(False)
     try:
         width = network(torch.zeros(1, patch_px, patch_px, 3, dtype=torch.uint8)).shape[1]
     except (AssertionError, RuntimeError, ValueError) as error:
@@ -131,4 +132,7 @@ def load_encoder(choice: EncoderChoice) -> tuple[PatchEncoder, Recipe]:
         mean=preset.mean,
         std=preset.std,
         pooling=preset.pooling,
+        tissue_rule="stain-2" if robust else "stain-1",
+        stain="levels-1" if robust else "none",
+        smoothing=robust,
     )

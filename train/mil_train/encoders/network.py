@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import avg_pool2d
 
 from mil_engine.backends.base import Precision
 from mil_train.encoders.presets import Preset
@@ -35,9 +36,9 @@ class PatchEncoder(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, body: nn.Module, preset: Preset) -> None:
+    def __init__(self, body: nn.Module, preset: Preset, smoothing: bool = False) -> None:
         super().__init__()
-        self.body, self.preset, self.dtype = body, preset, torch.float32
+        self.body, self.preset, self.smoothing, self.dtype = body, preset, smoothing, torch.float32
         self.register_buffer("mean", 255 * torch.tensor(preset.mean).view(1, 3, 1, 1))
         self.register_buffer("scale", 1 / (255 * torch.tensor(preset.std).view(1, 3, 1, 1)))
 
@@ -60,10 +61,13 @@ class PatchEncoder(nn.Module):
 
     def forward(self, patches: Tensor) -> Tensor:
         images = patches.float().permute(0, 3, 1, 2)  # TensorRT cannot transpose uint8, so cast first
+        images = (images - self.mean) * self.scale
+        if self.smoothing:  # the finest detail tells of the scanner's focus, JPEG and pixel size, more than of tissue
+            images = avg_pool2d(avg_pool2d(images, 2, 1, padding=1, count_include_pad=False), 2, 1)
         if crop := self.preset.crop_px:
             margin = (patches.shape[1] - crop) // 2
             images = images[:, :, margin : margin + crop, margin : margin + crop]
-        found = self._maps_or_tokens(((images - self.mean) * self.scale).to(self.dtype)).float()
+        found = self._maps_or_tokens(images.to(self.dtype)).float()
         if found.ndim == 4:  # [B, C, H, W], or [B, H, W, C] from timm's Swin family
             return found.mean((1, 2) if str(getattr(self.body, "output_fmt", "")).endswith("NHWC") else (2, 3))
         patch_tokens = found[:, getattr(self.body, "num_prefix_tokens", 0) :]  # [B, tokens, D]

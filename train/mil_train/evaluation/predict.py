@@ -13,9 +13,9 @@ from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.sheet import key
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.store import BagStore
+from mil_train.ensemble import Ensemble
 from mil_train.evaluation.annotations import Annotations
-from mil_train.loop import training_device
-from mil_train.model import Ensemble
+from mil_train.scaling import training_device
 
 
 @dataclass(frozen=True)

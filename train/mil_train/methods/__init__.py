@@ -7,22 +7,23 @@ from mil_train.methods.base import Method
 from mil_train.methods.c2aug import C2Aug
 from mil_train.methods.croco import Croco
 from mil_train.methods.croco_mixture import MixtureCroco
+from mil_train.methods.mixture import SharePrior
 from mil_train.methods.rivals import AUGMENTING, SEMI_SUPERVISED
 from mil_train.methods.rivals.mixing import ReadBags
 from mil_train.model import Network
 
 
-def build_method(network: Network, config: Config, division: Division, read: ReadBags) -> Method:
+def build_method(network: Network, config: Config, division: Division, share: SharePrior, read: ReadBags) -> Method:
     if config.rival in AUGMENTING:
-        return AUGMENTING[config.rival](network, config.rivals, division.labelled, read)
+        return AUGMENTING[config.rival](network, share, config.rivals, division.labelled, read)
     if config.rival:
         if not division.unlabelled:
             raise CohortError(f"{config.rival} needs unlabelled slides; list some, or give --labelled-fraction")
-        return SEMI_SUPERVISED[config.rival](network, config.rivals)
+        return SEMI_SUPERVISED[config.rival](network, share, config.rivals)
     if config.method != "croco":
-        method = Method(network)
+        method = Method(network, share)
     else:
-        method = (MixtureCroco if config.croco.pseudo_labels == "mixture" else Croco)(network, config.croco)
+        method = (MixtureCroco if config.croco.pseudo_labels == "mixture" else Croco)(network, share, config.croco)
     if config.method == "c2aug" or (config.method == "croco" and config.croco.c2aug):
         return C2Aug(method, config.c2aug, division.labelled)
     return method

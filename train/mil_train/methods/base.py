@@ -9,7 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from mil_train.backbones.base import BagOutput
 from mil_train.cohort.slides import Slide
-from mil_train.methods.mixture import FIRST_SHARE, patch_targets, patch_weights
+from mil_train.methods.mixture import SharePrior, patch_targets, patch_weights
 from mil_train.model import Branches, Network
 
 PREVALENCE_RATE = 0.01
@@ -34,10 +34,10 @@ class Method(nn.Module):
     `x` is always one bag of standardised features [N, D], and `progress` runs from 0 to 1 over the schedule.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, share: SharePrior) -> None:
         super().__init__()
-        self.network = network
-        network.prevalence.fill_((FIRST_SHARE if network.task.has_negative else 1) / len(network.task.classes))
+        self.network, self.share = network, share
+        network.prevalence.fill_((share.usual if network.task.has_negative else 1) / len(network.task.classes))
         self.teacher = copy.deepcopy(network).requires_grad_(False).eval()
 
     def prepare(self, bags: Iterable[tuple[Slide, Tensor]]) -> None:
@@ -48,7 +48,7 @@ class Method(nn.Module):
         """[N, K]; zero for each class that the bag does not hold. A subtype is taken to show in every patch."""
         if not target.any() or not self.network.task.has_negative:
             return target.expand(len(x), -1)
-        return target * patch_targets(self.teacher.patch_branch(x).evidence, progress)
+        return target * patch_targets(self.teacher.patch_branch(x).evidence, self.share, progress)
 
     def patch_loss(self, out: BagOutput, labels: Tensor, x: Tensor, progress: float) -> Tensor:
         """With the running prevalence as an offset, the logits learn to be log likelihood ratios."""

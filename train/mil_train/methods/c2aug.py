@@ -19,7 +19,7 @@ class C2Aug(Method):
 
     def __init__(self, inner: Method, config: C2AugConfig, labelled: Sequence[Slide]) -> None:
         network = inner.network
-        super().__init__(network)
+        super().__init__(network, inner.share)
         self.inner, self.teacher, self.config = inner, inner.teacher, config
         features, width = len(network.mean), network.config.width
         self.augment = CrossBag(Donors(labelled, features, config), features, config, network.task.has_negative)

@@ -10,12 +10,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from mil_train.config import CrocoConfig
 from mil_train.methods.base import Method, ramp
+from mil_train.methods.mixture import SharePrior
 from mil_train.model import Branches, Network
 
 
 class Croco(Method):
-    def __init__(self, network: Network, config: CrocoConfig) -> None:
-        super().__init__(network)
+    def __init__(self, network: Network, share: SharePrior, config: CrocoConfig) -> None:
+        super().__init__(network, share)
         self.config = config
         if config.pseudo_labels != "mixture":
             network.prevalence.fill_(0.5)  # p is a probability as it stands

@@ -32,7 +32,7 @@ class MixtureCroco(Croco):
         """The teacher's belief that the bag holds each class [1, K], and that each patch is of it [N, K]."""
         taught = self.teacher(x)
         if self.network.task.has_negative:
-            given_class, odds = posterior(taught.patch.evidence)
+            given_class, odds = posterior(taught.patch.evidence, self.share)
             from_bag, from_instance = taught.bag.logits.sigmoid(), odds.sigmoid()
             both = (from_bag + from_instance) / 2
         else:

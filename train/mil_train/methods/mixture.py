@@ -6,22 +6,35 @@ P(bag | π) ∝ Π (1 - π + π r), and the patch is of class k with probability
 """
 
 import math
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 SHARES = 9
-MAX_SHARE = 0.2
-FIRST_SHARE = 0.05
 LARGE_BAG, ODD_WEIGHT = 500, 50
 # Until the patch logits mean something, a positive bag's patches first share its label, and then its top ones take it.
 SHARED_UNTIL, RANKED_UNTIL = 0.1, 0.2
 
 
-def posterior(log_ratios: Tensor) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True)
+class SharePrior:
+    """How much of a positive slide is lesion: a few per cent of a lymph node, and nearly all of a biopsy."""
+
+    usual: float = 0.05
+    most: float = 0.2
+
+    @classmethod
+    def around(cls, estimate: float) -> Self:
+        usual = min(max(estimate, cls.usual), 0.9)
+        return cls(usual, min(4 * usual, 0.95))
+
+
+def posterior(log_ratios: Tensor, prior: SharePrior) -> tuple[Tensor, Tensor]:
     """From log r [N, K]: the patches' probabilities [N, K] given the class, and the bag's log odds [1, K]."""
-    least = min(1 / len(log_ratios), MAX_SHARE)
-    shares = torch.logspace(math.log10(least), math.log10(MAX_SHARE), SHARES, device=log_ratios.device)[:, None, None]
+    least = min(1 / len(log_ratios), prior.most)
+    shares = torch.logspace(math.log10(least), math.log10(prior.most), SHARES, device=log_ratios.device)[:, None, None]
     joint = shares.log() + log_ratios  # [shares, N, K]
     either = torch.logaddexp(torch.log1p(-shares), joint)
     likelihood = either.sum(1, keepdim=True)
@@ -37,11 +50,11 @@ def patch_weights(x: Tensor, progress: float) -> Tensor:
     return weights
 
 
-def patch_targets(log_ratios: Tensor, progress: float) -> Tensor:
+def patch_targets(log_ratios: Tensor, prior: SharePrior, progress: float) -> Tensor:
     """[N, K]: each patch's pseudo-label, for each class that the bag holds."""
     if progress < SHARED_UNTIL:
-        return torch.full_like(log_ratios, FIRST_SHARE)
+        return torch.full_like(log_ratios, prior.usual)
     if progress < RANKED_UNTIL:
-        cut = log_ratios.topk(math.ceil(FIRST_SHARE * len(log_ratios)), dim=0).values[-1]
+        cut = log_ratios.topk(math.ceil(prior.usual * len(log_ratios)), dim=0).values[-1]
         return (log_ratios >= cut).float()
-    return posterior(log_ratios)[0]
+    return posterior(log_ratios, prior)[0]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from mil_train.config import RivalsConfig
+from mil_train.methods.mixture import SharePrior
 from mil_train.methods.rivals.views import TwoViews
 from mil_train.model import Network
 
@@ -24,8 +25,8 @@ class FreeMatch(TwoViews):
     on_strong: Tensor
     """p̄ and h̄: the same on the strong views of recent confident bags."""
 
-    def __init__(self, network: Network, config: RivalsConfig) -> None:
-        super().__init__(network, config)
+    def __init__(self, network: Network, share: SharePrior, config: RivalsConfig) -> None:
+        super().__init__(network, share, config)
         classes = len(network.task.classes)
         self.register_buffer("level", torch.tensor(1 / classes))
         self.register_buffer("on_weak", torch.full((2, classes), 1 / classes))

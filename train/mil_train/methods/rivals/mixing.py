@@ -8,6 +8,7 @@ from torch import Tensor
 from mil_train.cohort.slides import Slide
 from mil_train.config import RivalsConfig
 from mil_train.methods.base import Method, ramp
+from mil_train.methods.mixture import SharePrior
 from mil_train.model import Network
 
 ReadBags = Callable[[Sequence[Slide]], Iterator[tuple[Slide, Tensor]]]
@@ -17,8 +18,10 @@ class Mixing(Method):
     ranks = True
     """Whether it ranks patches by attention, and so must wait until that means something."""
 
-    def __init__(self, network: Network, config: RivalsConfig, labelled: Sequence[Slide], read: ReadBags) -> None:
-        super().__init__(network)
+    def __init__(
+        self, network: Network, share: SharePrior, config: RivalsConfig, labelled: Sequence[Slide], read: ReadBags
+    ) -> None:
+        super().__init__(network, share)
         self.config, self._labelled, self._read = config, labelled, read
 
     def partners(self, slide: Slide, count: int, same_class: bool) -> list[tuple[Slide, Tensor]]:

@@ -6,12 +6,13 @@ from torch.nn.functional import dropout
 
 from mil_train.config import RivalsConfig
 from mil_train.methods.base import Method, ramp
+from mil_train.methods.mixture import SharePrior
 from mil_train.model import Network
 
 
 class TwoViews(Method):
-    def __init__(self, network: Network, config: RivalsConfig) -> None:
-        super().__init__(network)
+    def __init__(self, network: Network, share: SharePrior, config: RivalsConfig) -> None:
+        super().__init__(network, share)
         self.config = config
 
     @torch.no_grad()

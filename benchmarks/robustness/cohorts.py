@@ -1,0 +1,106 @@
+"""The slides and features of the trials. Each step is skipped once it is done."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from mil_engine.features.discover import find_features
+from mil_train.cohort.sheet import Sheets, read_sheets
+from mil_train.cohort.slides import find_task, join
+from mil_train.cohort.store import BagStore
+from mil_train.evaluation.annotations import Annotations
+
+BIN = Path(sys.executable).parent
+MOSAIC_PATCHES, GLAS_PATCHES = ("--patch-um", 96, "--patch-px", 96), ("--patch-um", 59.5, "--patch-px", 96)
+RESCANNED = 80
+MOSAICS = {
+    "mosaics": ("--train", 200, "--test", 200, "--seed", 0),
+    "pools": ("--train", 0, "--test", 12, "--cells", 2000, 2000, "--lesion", 0.15, 0.15, "--seed", 1),
+    "large": ("--train", 0, "--test", 1, "--cells", 22_000, 22_000, "--seed", 2),
+}
+
+
+def command(*words, **options):
+    return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@dataclass(frozen=True)
+class Places:
+    data: Path
+    tools: Path
+    out: Path
+
+    def rescans(self):
+        """Name to the options of `rescan.py`."""
+        scanners = sorted(path for path in (self.data / "scanners").glob("*.png") if path.stem != "aperio-cs2")
+        return {path.stem: ("--scanner", path) for path in scanners} | {
+            "density 0.4": ("--density", 0.4),
+            "density 1.5": ("--density", 1.5),
+            "blur 0.6 um": ("--blur-um", 0.6),
+            "magnify 2": ("--magnify", 2),
+        }
+
+    def once(self, name, *words):
+        if not (mark := self.out / "done" / name).exists():
+            print(name, file=sys.stderr)
+            command(*words)
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+
+    def extract(self, name, slides, patches):
+        self.once(f"extract {name}", BIN / "mil-train", "extract", slides, "--out", self.features(name), *patches)
+
+    def features(self, name):
+        return self.out / "features" / name
+
+    def prepare(self):
+        self.out.mkdir(parents=True, exist_ok=True)
+        self.extract("glas", self.data / "glas" / "slides", GLAS_PATCHES)
+        pcam = self.data / "pcam"
+        pools = "--train-pool", pcam / "train.tar.gz", "--test-pool", pcam / "valid.tar.gz"
+        for name, options in MOSAICS.items():
+            tool = sys.executable, "-B", self.tools / "mosaic.py", "cohort"
+            self.once(f"draw {name}", *tool, self.out / name, "--stain-sd", 0.25, *pools, *options)
+            if name != "large":
+                self.extract(name, self.out / name / "slides", MOSAIC_PATCHES)
+        slides = sorted((self.out / "mosaics" / "slides").glob("test_*"))[:RESCANNED]
+        for name, options in self.rescans().items():
+            tool = sys.executable, "-B", self.tools / "rescan.py"
+            self.once(f"rescan {name}", *tool, *slides, "--out", self.out / name, *options)
+            self.extract(name, self.out / name, MOSAIC_PATCHES)
+            shutil.rmtree(self.out / name, ignore_errors=True)
+
+
+class Cohort:
+    def __init__(self, features, labels, outlines=None, task=None):
+        rows = read_sheets(Sheets(labels))
+        self.task = task or find_task(rows, None)
+        self.slides = join(rows, find_features(features), self.task)
+        self.store = BagStore(self.slides, cache_gb=4)
+        self.annotations = outlines and Annotations(outlines)
+        self.training = [slide for slide in self.slides if slide.split != "test"]
+        self.testing = [slide for slide in self.slides if slide.split == "test"]
+
+    def patches(self, slides):
+        """The features of these slides' (normal, tumour) patches."""
+        files, features, tumour = self.annotations.files(), [], []
+        for slide, bag in self.store.bags(slides):
+            features.append(bag.features)
+            tumour.append(self.annotations.positive_patches(files[slide.slide_id], bag.layout, self.task))
+        features, tumour = np.concatenate(features), np.concatenate(tumour)
+        return features[~tumour], features[tumour]
+
+
+@cache
+def cohort(places, name):
+    if name == "glas":
+        return Cohort(places.features(name), places.data / "glas" / "labels.csv")
+    if name == "tcga":
+        return Cohort(places.data / "tcga_lung" / "features.npz", places.data / "tcga_lung" / "labels.csv")
+    task = None if name == "mosaics" else cohort(places, "mosaics").task
+    return Cohort(places.features(name), places.out / name / "labels.csv", places.out / name / "annotations", task)

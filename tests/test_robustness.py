@@ -1,0 +1,175 @@
+"""What the default model does on cohorts of other sizes, balances and shares of lesion, and when it doubts."""
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import cli, recipe, write_bags
+from mil_engine.checked import Checked, background
+from mil_engine.errors import CohortError
+from mil_engine.features.bag import Bag, Layout, Twins
+from mil_engine.features.files import write_features
+from mil_engine.slides.discover import Source
+from mil_engine.task import Task
+from mil_train import fit as fitting
+from mil_train.calibrate import calibrate, weigh_votes
+from mil_train.checkpoint import Checkpoint
+from mil_train.cohort.slides import Slide
+from mil_train.cohort.splits import divide
+from mil_train.cohort.store import BagStore
+from mil_train.config import resolve
+
+BINARY = Task(classes=["normal", "tumor"], has_negative=True)
+WIDTH = 24
+LESION, SCANNER = np.eye(WIDTH, dtype=np.float32)[:2]
+
+
+def bag(rng, size, share=0.0, strength=4, stain=0.0):
+    features = rng.standard_normal((size, WIDTH), np.float32)
+    features[: round(share * size)] += strength * LESION
+    features[:, 8:] += stain * rng.standard_normal(WIDTH - 8, np.float32)
+    return features
+
+
+def trained(folder, bags, labels, method="croco", twins=None, steps=200, **model):
+    slides = []
+    for index, (features, label) in enumerate(zip(bags, labels, strict=True)):
+        layout = Layout(np.zeros((len(features), 2), np.int64), 64, 1.0)
+        path = folder / f"{index}.h5"
+        write_features(path, Bag(features, layout, recipe(width=WIDTH), twins=twins and twins(features)), "fp32", "")
+        slides.append(Slide(Source(str(index), path), str(index), label, "train"))
+    schedule = {"epochs": 1, "min_steps": steps, "learning_rate": 0.005}
+    config = resolve(method=method, model={"width": 16} | model, training=schedule)
+    return fitting.fit(BagStore(slides, 1), slides, BINARY, config).checkpoint
+
+
+def positive(checkpoint, features):
+    logits = checkpoint.ensemble(torch.from_numpy(features))[0][0]
+    return checkpoint.about.calibration.probabilities(logits.numpy())[1]
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("method", ["croco", "c2aug"])
+def test_size_alone_moves_no_answer(tmp_path, rng, method):
+    labels = [0, 1] * 12
+    model = trained(tmp_path, [bag(rng, 100, 0.08 * label) for label in labels], labels, method)
+    small = bag(rng, 300)
+    assert positive(model, np.tile(small, (16, 1))) == pytest.approx(positive(model, small), abs=1e-3)
+    assert positive(model, bag(rng, 20_000)) < 0.3
+    assert positive(model, bag(rng, 20_000, 0.08)) > 0.7
+
+
+def test_a_lesion_that_fills_its_slide_is_learned_beside_each_patients_stain(tmp_path, rng, monkeypatch):
+    shares, real = [], fitting.Trainer
+    monkeypatch.setattr(fitting, "Trainer", lambda *given: shares.append(given[3]) or real(*given))
+    labels = [0, 1] * 20
+
+    def bags():
+        return [bag(rng, 40, label, strength=2, stain=0.3) for label in labels]
+
+    model = trained(tmp_path, bags(), labels, steps=600)
+    assert shares[0].usual > 0.6
+    assert [positive(model, each) > 0.5 for each in bags()] == labels
+    assert model.ensemble(torch.from_numpy(bag(rng, 200, 1, strength=2)))[1].median() > 0.5
+
+
+def test_twins_make_the_model_ignore_what_a_scanner_moves(tmp_path, rng):
+    """The lesion shows in two features, and a scanner moves one of them."""
+    labels = [0, 1] * 12
+    bags = [bag(rng, 60, 0.15 * label) for label in labels]
+    for features, label in zip(bags, labels, strict=True):
+        features[: 9 * label] += 4 * SCANNER
+
+    def twins(features):
+        return Twins(features[:16] + np.float32(rng.normal(0, 3, (16, 1))) * SCANNER, np.arange(16), np.zeros(16, int))
+
+    damped, plain = (trained(tmp_path, bags, labels, twins=twins, **model) for model in ({}, {"damping": 0}))
+    rescanned = bag(rng, 200) + 2 * SCANNER
+    assert positive(damped, rescanned) < 0.4 < 0.6 < positive(plain, rescanned)
+    assert (damped.about.checked.shifts, plain.about.checked.shifts) == (["colour"], [])
+
+
+def test_a_rare_class_is_called(tmp_path, rng):
+    labels = [0] * 40 + [1] * 5
+    model = trained(tmp_path, [bag(rng, 60, 0.1 * label, strength=3) for label in labels], labels)
+    for label in (0, 1):
+        assert np.mean([(positive(model, bag(rng, 60, 0.1 * label, 3)) > 0.5) == label for _ in range(50)]) > 0.6
+    assert model.about.calibration.slides == 0
+
+
+def test_the_threshold_ignores_how_many_of_each_class_were_collected(rng):
+    for counts in ((4000, 4000), (4000, 200), (200, 4000)):
+        labels = np.repeat([0, 1], counts)
+        logits = np.c_[np.zeros(len(labels)), rng.normal(3 + 2 * labels)]
+        assert calibrate(logits, labels, BINARY, None).probabilities(np.array([0, 4]))[1] == pytest.approx(
+            0.5, abs=0.05
+        )
+
+
+def test_negative_needs_half_of_the_probability(rng):
+    task, labels = Task(classes=["negative", "itc", "macro", "micro"], has_negative=True), np.arange(400) % 4
+    calibration = calibrate(rng.normal(np.eye(4)[labels]), labels, task, None)
+    assert calibration.decide(np.array([0.4, 0.15, 0.2, 0.25])) == 3
+    assert calibration.decide(np.array([0.55, 0.15, 0.2, 0.1])) == 0
+
+
+def test_held_out_slides_silence_a_useless_vote(rng):
+    labels = np.arange(400) % 2
+    votes = np.stack([np.zeros((400, 2)), np.c_[rng.normal(3 * labels), rng.normal(size=400)]], axis=2)
+    useful, useless = weigh_votes(votes, (0.2, 0.8), labels, BINARY)
+    assert useful > 5 * useless
+
+
+def test_a_sensitivity_holds_on_new_slides_or_is_refused(rng):
+    def reached(positives):
+        labels = np.repeat([0, 1], positives)
+        calibration = calibrate(np.c_[0 * labels, rng.normal(2 * labels)], labels, BINARY, 0.95)
+        new = calibration.probabilities(np.c_[np.zeros(1000), rng.normal(2, size=1000)])
+        return np.mean(new[:, 1] >= calibration.threshold)
+
+    assert np.mean([reached(19) for _ in range(100)]) == pytest.approx(0.95, abs=0.015)
+    with pytest.raises(CohortError, match="needs 19 positive"):
+        reached(18)
+
+
+def test_an_unsupported_sensitivity_is_refused_before_training(tmp_path):
+    given = *write_bags(tmp_path, 10), "--target-sensitivity", 0.95, "--out", tmp_path / "run"
+    assert "needs 19 positive patients" in cli("mil-train", "croco", *given, status=1).stderr
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("count", [6, 40])
+def test_one_val_row_neither_stops_early_nor_calibrates_alone(tmp_path, count):
+    slides = [Slide(Source(str(n), tmp_path), str(n), n % 2, "train" if n else "val") for n in range(count)]
+    for division in divide(slides, BINARY, resolve()):
+        assert not division.stops_early
+        assert slides[0] not in division.labelled
+        assert len(division.validation) > count // 10
+    given = write_bags(tmp_path, count)
+    sheet = tmp_path / "labels.csv"
+    sheet.write_text(sheet.read_text().replace("train", "val", 1))
+    said = cli("mil-train", "croco", *given, "--out", tmp_path / "run").stderr
+    assert "Not calibrated" in said
+    assert "lack evened-out stain and twins" in said
+    assert Checkpoint.load(tmp_path / "run" / "model.pt").about.calibration.slides == 0
+
+
+def test_doubts_about_size_stain_and_a_shift_of_all_scores(rng):
+    def scores(size, lesion=0, shift=0):
+        return np.float32(1 / (1 + np.exp(rng.normal(5 - shift - 8 * (np.arange(size) < lesion)))))[:, None]
+
+    usual = np.float32([0.6, 1.1, 0.6])
+    checked = Checked.around([100, 400], [background(scores(100)) for _ in range(20)], [usual], [])
+    assert not checked.doubts(scores(300, lesion=60), usual * 0.4)
+    for found, said in (
+        (checked.doubts(scores(1000), usual), "1,000 patches"),
+        (checked.doubts(scores(30), None), "30 patches"),
+        (checked.doubts(scores(300), usual[[0, 2, 1]]), "its stain"),
+        (checked.doubts(scores(300, shift=1.5), usual), "as a whole"),
+        (checked.doubts(scores(300, shift=-1.5), usual), "as a whole"),
+    ):
+        assert [said in reason for reason in found] == [True]

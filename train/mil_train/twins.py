@@ -1,0 +1,70 @@
+"""Encoding a few of a slide's patches again, as another stain or scanner would show them."""
+
+import io
+import zlib
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from mil_engine.arrays import Floats, Pixels
+from mil_engine.backends.base import Encoder
+from mil_engine.features.bag import SHIFTS, Twins
+from mil_engine.patches import patches_of
+from mil_engine.pipeline import Section
+from mil_engine.reader import apply_curves, read_batches
+from mil_engine.recipe import Recipe
+from mil_engine.stain import Stain
+
+SHARE, FEWEST, MOST = 1 / 16, 32, 256
+CHANCES = {"colour": 0.6, "focus": 0.3, "compression": 0.1}
+MIXING_SD, DEPTH_SD = 0.1, 0.4
+DEPTH_ERROR_SD, GLASS_ERROR_SD = 0.1, 0.015  # of the stain's measurement, in logs
+MAX_BLUR_UM = 0.9
+
+
+def _compressed(image: Image.Image, rng: np.random.Generator, lowest_quality: int) -> Image.Image:
+    """As scanners store tiles: some in RGB, and some with the colour at half resolution."""
+    stream = io.BytesIO()
+    image.save(stream, "JPEG", quality=int(rng.integers(lowest_quality, 96)), keep_rgb=bool(rng.integers(2)))
+    return Image.open(stream)
+
+
+def _recoloured(patch: Pixels, stain: Stain | None, rng: np.random.Generator) -> tuple[Image.Image, Stain | None]:
+    """The patch under a random mixing of optical densities, and the stain that would then be measured."""
+    mixing = np.float32((np.eye(3) + rng.normal(0, MIXING_SD, (3, 3))) * np.exp(rng.normal(0, DEPTH_SD)))
+
+    def mixed(values: Pixels | Floats) -> Floats:
+        return np.asarray(256 * np.exp(np.log((values + np.float32(1)) / 256) @ mixing) - 1).clip(0, 255)
+
+    if stain:
+        depth = np.maximum(stain.depth @ mixing, 1e-3) * rng.lognormal(0, DEPTH_ERROR_SD)
+        stain = Stain(mixed(stain.glass) * rng.lognormal(0, GLASS_ERROR_SD, 3), depth)
+    return _compressed(Image.fromarray(np.rint(mixed(patch)).astype(np.uint8)), rng, 70), stain
+
+
+def _changed(patch: Pixels, shift: str, stain: Stain | None, px_per_um: float, rng: np.random.Generator) -> Pixels:
+    """A patch as scanned, changed, and then put through the recipe's stain rule."""
+    if shift == "colour":
+        image, stain = _recoloured(patch, stain, rng)
+    elif shift == "focus":
+        radius_px = rng.uniform(0.25, 1) * MAX_BLUR_UM * px_per_um
+        sharper = rng.random() < 0.25
+        change = ImageFilter.UnsharpMask(radius_px, 100, 0) if sharper else ImageFilter.GaussianBlur(radius_px)
+        image = _compressed(Image.fromarray(patch).filter(change), rng, 70)
+    else:
+        image = _compressed(Image.fromarray(patch), rng, 40)
+    return apply_curves(image, stain.curves() if stain else None)
+
+
+def encode_twins(section: Section, encoder: Encoder, recipe: Recipe) -> Twins:
+    """The section has been encoded, so its damage is known. Rows count the undamaged patches."""
+    corners = section.patches.corners[~section.patches.damaged()]
+    count = int(np.clip(SHARE * len(corners), FEWEST, MOST))
+    rows = np.sort(np.random.default_rng(0).permutation(len(corners))[:count])
+    pixels = np.concatenate(list(read_batches(replace(section.patches, corners=corners[rows], curves=None), 4)))
+    rng = np.random.default_rng(zlib.crc32(pixels.data))
+    shifts = rng.choice(len(SHIFTS), len(rows), p=[CHANCES[name] for name in SHIFTS])
+    for patch, shift in zip(pixels, shifts, strict=True):
+        patch[...] = _changed(patch, SHIFTS[shift], section.stain, recipe.patch_px / recipe.patch_um, rng)
+    return Twins(np.asarray(encoder.encode(patches_of(pixels))), rows, shifts)
