@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from mil_engine.arrays import Floats
 from mil_engine.recipe import Record
 
-SIZE_SLACK = 2
+SIZE_SLACK = 1.5
 BACKGROUND_SLACK, LEAST_BACKGROUND_SLACK = 0.25, 0.5  # of the range, and in log odds
 STAIN_SLACK = (1.1, 0.7, 0.6)  # of the `_colour`: about as far as twins go
 CERTAIN = 1e-6  # runtimes round a score that is nearer than this to 0 or 1, each in its own way
