@@ -80,7 +80,7 @@ def heads():
         for backbone in BACKBONES:
             config, path = resolve(method="c2aug"), Path(scratch, "head.onnx")
             members = [Network(WIDTH, TASK, backbone, config.model) for _ in range(config.training.members)]
-            export_head(Ensemble(members, Blend(WIDTH, 2)).eval().requires_grad_(False), WIDTH, path)
+            export_head(Ensemble(members, Blend(WIDTH, TASK)).eval().requires_grad_(False), WIDTH, path)
             subprocess.run([sys.executable, "-c", LARGEST_BAG, backbone, path], check=True)
 
 

@@ -55,7 +55,7 @@ def untrained(backbone, task, features=24, **settings):
         summary=summary,
         recipe=None,
     )
-    blend = Blend(features, len(task.classes)) if model.patch_vote == "auto" else None
+    blend = Blend(features, task) if model.patch_vote == "auto" else None
     return Checkpoint(about, Ensemble([Network(features, task, backbone, model)], blend).eval().requires_grad_(False))
 
 
@@ -63,6 +63,7 @@ def untrained(backbone, task, features=24, **settings):
     ("backbone", "task", "settings"),
     [
         ("abmil", SUBTYPES, {}),
+        ("abmil", Task(classes=["normal", "itc", "macro"], has_negative=True), {}),
         ("clam", BINARY, {"patch_vote": 0.5}),
         ("dsmil", SUBTYPES, {}),
         ("transmil", BINARY, {"width": 128}),

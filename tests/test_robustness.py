@@ -31,7 +31,7 @@ def bag(rng, size, share=0.0, strength=4, stain=0.0):
     return features
 
 
-def trained(folder, bags, labels, method="croco", twins=None, steps=200, **model):
+def trained(folder, bags, labels, method="croco", task=BINARY, twins=None, steps=200, **model):
     slides = []
     for index, (features, label) in enumerate(zip(bags, labels, strict=True)):
         layout = Layout(np.zeros((len(features), 2), np.int64), 64, 1.0)
@@ -40,7 +40,7 @@ def trained(folder, bags, labels, method="croco", twins=None, steps=200, **model
         slides.append(Slide(Source(str(index), path), str(index), label, "train"))
     schedule = {"epochs": 1, "min_steps": steps, "learning_rate": 0.005}
     config = resolve(method=method, model={"width": 16} | model, training=schedule)
-    return fitting.fit(BagStore(slides, 1), slides, BINARY, config).checkpoint
+    return fitting.fit(BagStore(slides, 1), slides, task, config).checkpoint
 
 
 def positive(checkpoint, features):
@@ -117,10 +117,27 @@ def test_negative_needs_half_of_the_probability(rng):
     assert calibration.decide(np.array([0.55, 0.15, 0.2, 0.1])) == 0
 
 
+@pytest.mark.parametrize("differ_in", ["amount", "kind"])
+def test_each_of_several_positive_classes_is_found(tmp_path, rng, differ_in):
+    task, labels = Task(classes=["negative", "itc", "micro", "macro"], has_negative=True), [0, 1, 2, 3] * 12
+
+    def draw(label):
+        features = bag(rng, 100, (0, 0.02, 0.08, 0.4)[label] if differ_in == "amount" else 0.1 * bool(label), 8)
+        return features if differ_in == "amount" else np.roll(features, label, axis=1)
+
+    model = trained(tmp_path, list(map(draw, labels)), labels, task=task, steps=600)
+    outputs = [model.ensemble(torch.from_numpy(draw(label))) for label in labels]
+    calibration = model.about.calibration
+    called = np.array([calibration.decide(calibration.probabilities(out[0][0].numpy())) for out in outputs])
+    assert np.mean((called > 0) == (np.array(labels) > 0)) > 0.9
+    assert np.mean(called == labels) > 0.75
+    assert all(scores[:2].max() > 0.5 > scores[-20:].mean() for _, scores, _ in outputs[1:4])
+
+
 def test_held_out_slides_silence_a_useless_vote(rng):
     labels = np.arange(400) % 2
     votes = np.stack([np.zeros((400, 2)), np.c_[rng.normal(3 * labels), rng.normal(size=400)]], axis=2)
-    useful, useless = weigh_votes(votes, (0.2, 0.8), labels, BINARY)
+    useful, useless = weigh_votes(votes, (0.2, 0.8), labels, BINARY)[:, 1]
     assert useful > 5 * useless
 
 
@@ -138,8 +155,14 @@ def test_a_sensitivity_holds_on_new_slides_or_is_refused(rng):
 
 def test_an_unsupported_sensitivity_is_refused_before_training(tmp_path):
     given = *write_bags(tmp_path, 10), "--target-sensitivity", 0.95, "--out", tmp_path / "run"
+    (tmp_path / "quick.toml").write_text("")
     assert "needs 19 positive patients" in cli("mil-train", "croco", *given, status=1).stderr
     assert not (tmp_path / "run").exists()
+    write_bags(tmp_path, 40)
+    (tmp_path / "quick.toml").write_text("")
+    assert "in a fold of --folds 3" in cli("mil-train", "croco", *given, "--folds", 3, status=1).stderr
+    write_bags(tmp_path, 8)
+    assert "has 4 labelled patients" in cli("mil-train", "croco", *given, status=1).stderr
 
 
 @pytest.mark.parametrize("count", [6, 40])
@@ -148,7 +171,7 @@ def test_one_val_row_neither_stops_early_nor_calibrates_alone(tmp_path, count):
     for division in divide(slides, BINARY, resolve()):
         assert not division.stops_early
         assert slides[0] not in division.labelled
-        assert len(division.validation) > count // 10
+        assert len(division.validation) > 5 if count == 40 else not division.validation
     given = write_bags(tmp_path, count)
     sheet = tmp_path / "labels.csv"
     sheet.write_text(sheet.read_text().replace("train", "val", 1))
@@ -163,11 +186,11 @@ def test_doubts_about_size_stain_and_a_shift_of_all_scores(rng):
         return np.float32(1 / (1 + np.exp(rng.normal(5 - shift - 8 * (np.arange(size) < lesion)))))[:, None]
 
     usual = np.float32([0.6, 1.1, 0.6])
-    checked = Checked.around([100, 400], [background(scores(100)) for _ in range(20)], [usual], [])
+    checked = Checked.around([2, *[100, 400] * 10, 5000], [background(scores(100)) for _ in range(20)], [usual], [])
     assert not checked.doubts(scores(300, lesion=60), usual * 0.4)
     for found, said in (
-        (checked.doubts(scores(1000), usual), "1,000 patches"),
-        (checked.doubts(scores(30), None), "30 patches"),
+        (checked.doubts(scores(1000), usual), "it has 1,000"),
+        (checked.doubts(scores(30), None), "it has 30"),
         (checked.doubts(scores(300), usual[[0, 2, 1]]), "its stain"),
         (checked.doubts(scores(300, shift=1.5), usual), "as a whole"),
         (checked.doubts(scores(300, shift=-1.5), usual), "as a whole"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
-from helpers import pixels_of, recipe, section_of
+from helpers import cli, damage_tile, pixels_of, recipe, section_of
 from mil_engine.errors import InputError
 from mil_engine.features.files import read_features
 from mil_engine.pipeline import Seconds, open_section
@@ -69,6 +69,12 @@ def test_another_scanner_gives_the_same_answer(lab, scorer, tmp_path, number, ch
     )
     assert after.label == before.label == ("normal", "tumor")[number % 2]
     assert after.probabilities == pytest.approx(before.probabilities, abs=0.08)
+
+
+def test_damage_travels_with_the_features(lab, scorer, tmp_path):
+    damage_tile(shutil.copy(lab.slide(12), tmp_path / "a.svs"), 1, 1)
+    cli("mil-train", "extract", tmp_path / "a.svs", "--encoder", lab.bundle, "--out", tmp_path, "--max-damaged", 0.3)
+    assert "16 damaged patches were left out" in scorer.score(tmp_path / "a.h5").quality.reasons
 
 
 def test_twins_travel_with_the_features_under_their_checksum(lab, tmp_path):

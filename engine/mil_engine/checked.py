@@ -10,6 +10,7 @@ from mil_engine.arrays import Floats
 from mil_engine.recipe import Record
 
 SIZE_SLACK = 1.5
+ODD_SIZE_IN = 20  # at each end, one slide in this many is too odd to vouch for its size
 BACKGROUND_SLACK, LEAST_BACKGROUND_SLACK = 0.25, 0.5  # of the range, and in log odds
 STAIN_SLACK = (1.1, 0.7, 0.6)  # of the `_colour`: about as far as twins go
 CERTAIN = 1e-6  # runtimes round a score that is nearer than this to 0 or 1, each in its own way
@@ -44,7 +45,7 @@ def _outside(values: Floats, ranges: Ranges, slack: NDArray[Any]) -> bool:
 
 class Checked(Record):
     patches: tuple[int, int]
-    """The smallest and the largest slide."""
+    """The range of the slides' sizes."""
     backgrounds: Ranges
     """For each scored class."""
     stains: Ranges
@@ -57,12 +58,14 @@ class Checked(Record):
         cls, sizes: Sequence[int], backgrounds: Sequence[Floats], stain_depths: Sequence[Floats], shifts: list[str]
     ) -> Self:
         stains = _ranges([_colour(depth) for depth in stain_depths])
-        return cls(patches=(min(sizes), max(sizes)), backgrounds=_ranges(backgrounds), stains=stains, shifts=shifts)
+        odd = len(sizes) // ODD_SIZE_IN
+        fewest, most = sorted(sizes)[odd], sorted(sizes)[-1 - odd]
+        return cls(patches=(fewest, most), backgrounds=_ranges(backgrounds), stains=stains, shifts=shifts)
 
     def doubts(self, patch_scores: Floats, stain_depth: Floats | None) -> list[str]:
         found, (fewest, most) = [], self.patches
         if not fewest / SIZE_SLACK <= len(patch_scores) <= most * SIZE_SLACK:
-            found.append(f"it has {len(patch_scores):,} patches, and the model was checked on {fewest:,} to {most:,}")
+            found.append(f"the model was checked on {fewest:,} to {most:,} patches, and it has {len(patch_scores):,}")
         if (
             self.stains
             and stain_depth is not None

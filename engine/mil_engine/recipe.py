@@ -40,6 +40,8 @@ class Recipe(Record):
 
     def differences(self, other: "Recipe") -> str:
         """The fields in which two recipes differ, for an error message."""
+        if self.kind != other.kind:
+            return f"--recipe {self.kind} against --recipe {other.kind}"
         return ", ".join(
             f"{name} {str(mine)[:24]} against {str(theirs)[:24]}"
             for (name, mine), (_, theirs) in zip(self, other, strict=True)

@@ -143,7 +143,7 @@ class Scorer:
 
             with seconds.stage("open"):
                 bag = read_features(source, self.options.force_mpp or self.options.mpp)
-            doubts, layout, section, damaged = require_fit(bag, manifest), bag.layout, None, 0
+            doubts, layout, section, damaged = require_fit(bag, manifest), bag.layout, None, bag.damaged
             stain_depth = bag.stain_depth
             with self._model, seconds.stage("heads"):
                 heads = backend.heads.run(bag.features)

@@ -19,6 +19,11 @@ class Task(Record):
         """The classes that have a patch score."""
         return self.classes[self.has_negative :]
 
+    @property
+    def has_grades(self) -> bool:
+        """Whether there is a negative class and several others, which may differ in kind or only in amount."""
+        return self.has_negative and len(self.classes) > 2
+
 
 class Calibration(Record):
     """probabilities = softmax(scale * logits + bias)"""

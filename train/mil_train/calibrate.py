@@ -44,17 +44,24 @@ def spread(votes: Floats) -> Doubles:
 
 
 def weigh_votes(votes: Floats, prior: Sequence[float], labels: Ints, task: Task) -> Doubles:
-    """From votes [slides, V, classes], positive weights [V] that stay near `prior` until the slides say otherwise."""
+    """From votes [slides, V, classes], positive weights [V, classes] that stay near `prior` until the slides object.
+
+    Only grades have weights of their own: those that differ in amount need steeper and steeper ones.
+    """
     centred = votes - votes.mean(0, dtype=np.float64)
-    start = np.array(prior) / spread(votes)
+    start, classes = (np.array(prior) / spread(votes))[:, None], len(task.classes)
+
+    def weights(values: Doubles) -> Doubles:
+        """`values`: a bias for each class, the log of a common scale, and then the logs of the tilts."""
+        return np.asarray(start * np.exp(values[classes] + values[classes + 1 :].reshape(len(start), -1)))
 
     def loss(values: Doubles) -> float:
-        scale, tilts, bias = values[0], values[1 : 1 + len(start)], values[1 + len(start) :]
-        logits = np.exp(scale + tilts) * start @ centred + bias
+        scale, tilts = values[classes], values[classes + 1 :]
+        logits = (weights(values) * centred).sum(1) + values[:classes]
         return _cross_entropy(logits, labels, task) + float(tilts @ tilts / WEIGHT_PRIOR_SD**2 + scale**2 / 4) / 2
 
-    fitted = minimize(loss, np.zeros(1 + len(start) + len(task.classes))).x
-    return np.asarray(np.exp(fitted[0] + fitted[1 : 1 + len(start)]) * start)
+    fitted = minimize(loss, np.zeros(classes + 1 + len(start) * (classes if task.has_grades else 1))).x
+    return weights(fitted) * np.ones(classes)
 
 
 def require_sensitivity(target: float, positives: int) -> None:

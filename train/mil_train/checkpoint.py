@@ -69,7 +69,7 @@ class Checkpoint:
             members = [Network(about.width, about.task, about.backbone, about.model) for _ in stored["members"]]
             for member, state in zip(members, stored["members"], strict=True):
                 member.load_state_dict(state)
-            blend = Blend(about.width, len(about.task.classes)) if about.model.patch_vote == "auto" else None
+            blend = Blend(about.width, about.task) if about.model.patch_vote == "auto" else None
             if blend:
                 blend.load_state_dict(stored["blend"])
         except MilError:

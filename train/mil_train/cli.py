@@ -102,7 +102,7 @@ def _extract(
 
 
 def _say_metrics(metrics: dict[str, Any], out: Path) -> None:
-    names = ("auc", "accuracy", "f1", "patch_auc")
+    names = ("auc", "accuracy", "f1", "sensitivity", "specificity", "patch_auc")
     figures = ", ".join(f"{name} {metrics[name]:.3f}" for name in names if metrics.get(name) is not None)
     if metrics["slides"]:
         say(f"On {metrics['evaluated_on']} ({metrics['slides']} slides): {figures}")

@@ -101,7 +101,7 @@ class Extractor:
             raise InputError(f"the encoder gave NaN in {self.precision}; try --precision fp32")
         write_bytes(self.out / "tissue" / f"{slide_id}.jpg", image_bytes(tissue_picture(section), "JPEG"))
         stain_depth = section.stain.depth if section.stain else None
-        bag = Bag(features, encoded.layout, self.recipe, twins=twins, stain_depth=stain_depth)
+        bag = Bag(features, encoded.layout, self.recipe, twins=twins, stain_depth=stain_depth, damaged=encoded.damaged)
         write_features(self.out / f"{slide_id}.h5", bag, self.precision, stamp)
         return f"{len(features)} patches" + (f", {encoded.damaged} left out as damaged" if encoded.damaged else "")
 

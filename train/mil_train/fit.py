@@ -19,10 +19,10 @@ from mil_engine.task import Task
 from mil_train.calibrate import calibrate, require_sensitivity, spread, weigh_votes
 from mil_train.checkpoint import Checkpoint, Description
 from mil_train.cohort.slides import Slide
-from mil_train.cohort.splits import Division, divide
+from mil_train.cohort.splits import Division, divide, why_few_held_out
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config
-from mil_train.ensemble import LESION_PRIOR, SUBTYPE_PRIOR, VOTES, Blend, Ensemble
+from mil_train.ensemble import Blend, Ensemble, vote_priors
 from mil_train.loop import History, Trainer
 from mil_train.methods.mixture import SharePrior
 from mil_train.model import Network
@@ -43,21 +43,26 @@ class Fitted:
     """Each vote's share in the spread of the slides' logits; empty if the votes were not weighed."""
 
 
+def _holds_out(divisions: Sequence[Division], task: Task) -> bool:
+    return len({slide.label for each in divisions for slide in each.validation}) == len(task.classes)
+
+
 def plan(slides: Sequence[Slide], task: Task, config: Config) -> list[Division]:
     """Each member's division. Refuses what the slides cannot support, and needs no features for that."""
     divisions = divide(slides, task, config)
     if config.target_sensitivity:
         if not task.has_negative:
             raise CohortError("--target-sensitivity needs a negative class; give --negative-class")
+        if not _holds_out(divisions, task):
+            raise CohortError(f"--target-sensitivity needs held-out slides. {why_few_held_out(slides, task, config)}")
         positives = {slide.patient for each in divisions for slide in each.validation if slide.label}
         require_sensitivity(config.target_sensitivity, len(positives))
     return divisions
 
 
-def _blend(bags: ScaledBags, slides: Sequence[Slide], regressions: Sequence[Regression]) -> Blend:
+def _blend(bags: ScaledBags, slides: Sequence[Slide], task: Task, regressions: Sequence[Regression]) -> Blend:
     """With the weights still to be fitted."""
-    classes, features = regressions[0].weight.shape
-    blend = Blend(features, classes).to(bags.device).requires_grad_(False)
+    blend = Blend(bags.store.width, task).to(bags.device).requires_grad_(False)
     blend.cuts *= math.log(median(bags.store.moments[slide.source].count for slide in slides))
     blend.regression.weight.copy_(torch.stack([each.weight for each in regressions]).mean(0))
     blend.regression.bias.copy_(torch.stack([each.bias for each in regressions]).mean(0))
@@ -102,12 +107,13 @@ def fit(
     regressions = fit_regressions(bags, divisions)
     share = SharePrior.around(lesion_share(bags, divisions, regressions) if task.has_negative else 0)
     if config.model.encoder == "auto":
-        model = config.model.model_copy(update={"encoder": "separate" if share.usual > LARGE_LESION else "led"})
+        apart = share.usual > LARGE_LESION or task.has_grades  # the patch branch does not learn to tell grades apart
+        model = config.model.model_copy(update={"encoder": "separate" if apart else "led"})
         config = config.model_copy(update={"model": model})
-    blend = _blend(bags, first.labelled, regressions) if config.model.patch_vote == "auto" else None
+    blend = _blend(bags, first.labelled, task, regressions) if config.model.patch_vote == "auto" else None
 
     # With too few patients to hold out each class, the training slides at least place the threshold between them.
-    held_out = len({slide.label for each in divisions for slide in each.validation}) == len(task.classes)
+    held_out = _holds_out(divisions, task)
     members, histories = [], []
     judged: dict[Slide, list[tuple[Floats, Floats]]] = {}
     for index, (division, regression) in enumerate(zip(divisions, regressions, strict=True)):
@@ -130,11 +136,11 @@ def fit(
     )
     logits, influence = votes[:, 0], {}
     if blend:
-        prior = LESION_PRIOR if task.has_negative else SUBTYPE_PRIOR
-        weights = weigh_votes(votes, prior, labels, task).astype(np.float32)
+        priors = vote_priors(task)
+        weights = weigh_votes(votes, list(priors.values()), labels, task).astype(np.float32)
         blend.weights.copy_(torch.from_numpy(weights))
-        logits, reach = weights @ votes, weights * spread(votes)
-        influence = dict(zip(VOTES, (reach / reach.sum()).tolist(), strict=True))
+        logits, reach = (weights * votes).sum(1), spread(weights * votes)
+        influence = dict(zip(priors, (reach / reach.sum()).tolist(), strict=True))
     calibration = calibrate(logits, labels, task, config.target_sensitivity)
     about = Description(
         method=config.method,

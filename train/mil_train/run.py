@@ -20,7 +20,7 @@ from mil_train.calibrate import MIN_SLIDES
 from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.sheet import Sheets, read_sheets
 from mil_train.cohort.slides import Slide, describe, find_task, join
-from mil_train.cohort.splits import hide_labels
+from mil_train.cohort.splits import hide_labels, why_few_held_out
 from mil_train.cohort.store import BagStore, require_same
 from mil_train.config import Config, TrainingConfig
 from mil_train.evaluation.annotations import Annotations
@@ -78,12 +78,17 @@ def _findings(fitted: Fitted) -> list[str]:
     lines.append(
         "Checked on slides of {:,} to {:,} patches; far smaller or larger ones need review".format(*checked.patches)
     )
+    if (calibration := fitted.checkpoint.about.calibration).target_sensitivity:
+        lines.append(
+            f"For a sensitivity of {calibration.target_sensitivity:g}, a slide is positive from a probability of "
+            f"{calibration.threshold:.3f}"
+        )
     if fitted.influence:
         lines.append("Votes: " + ", ".join(f"{name} {share:.0%}" for name, share in fitted.influence.items()))
     return lines
 
 
-def _shortfalls(fitted: Fitted) -> list[str]:
+def _shortfalls(fitted: Fitted, why_few: str) -> list[str]:
     """What the cohort or its features lack, and what follows from that."""
     about, lines = fitted.checkpoint.about, []
     assert about.checked
@@ -91,7 +96,8 @@ def _shortfalls(fitted: Fitted) -> list[str]:
         lines.append("Too few labelled patients to stop early: the schedule was fixed")
     if not about.calibration.slides:
         lines.append(
-            f"Not calibrated, so every result will need review: that takes {MIN_SLIDES} held-out slides of each class"
+            f"Not calibrated, so every result will need review: that takes {MIN_SLIDES} held-out slides of each class. "
+            + why_few
         )
     lacks = {
         "evened-out stain": not about.checked.stains,
@@ -100,7 +106,7 @@ def _shortfalls(fitted: Fitted) -> list[str]:
     if lacking := [name for name, missing in lacks.items() if missing]:
         lines.append(
             f"These features lack {' and '.join(lacking)}, so another stain or scanner can change the answers; "
-            "`mil-train extract` into a new folder gives both"
+            "given the slides, `mil-train extract` into a new folder adds both"
         )
     return lines
 
@@ -142,7 +148,7 @@ def train(
             log.info("Fold %d of %d", fold + 1, folds.count)
             by_fold[fold] = folds.run(fold, store, progress)
     fitted = fit(store, training, task, config, states, progress)
-    for line in (shortfalls := _shortfalls(fitted)):
+    for line in (shortfalls := _shortfalls(fitted, why_few_held_out(training, task, config))):
         log.warning("%s", line)
     for line in (findings := _findings(fitted)):
         log.info("%s", line)

@@ -39,7 +39,7 @@ def _recoloured(patch: Pixels, stain: Stain | None, rng: np.random.Generator) ->
 
     if stain:
         depth = np.maximum(stain.depth @ mixing, 1e-3) * rng.lognormal(0, DEPTH_ERROR_SD)
-        stain = Stain(mixed(stain.glass) * rng.lognormal(0, GLASS_ERROR_SD, 3), depth)
+        stain = Stain(mixed(stain.glass) * rng.lognormal(0, GLASS_ERROR_SD, 3).astype(np.float32), depth)
     return _compressed(Image.fromarray(np.rint(mixed(patch)).astype(np.uint8)), rng, 70), stain
 
 

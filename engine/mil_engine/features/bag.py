@@ -44,3 +44,5 @@ class Bag:
     twins: Twins | None = None
     stain_depth: Floats | None = None
     """[3]: what the recipe's stain rule measured."""
+    damaged: int = 0
+    """Patches left out."""

@@ -49,6 +49,7 @@ def write_features(path: Path, bag: Bag, precision: str, source: str) -> None:
             precision=np.bytes_(precision),
             mpp=layout.mpp,
             origin=layout.origin,
+            damaged_patches=bag.damaged,
         )
         if bag.stain_depth is not None:
             file.attrs["stain_depth"] = bag.stain_depth
@@ -138,7 +139,8 @@ def _read_hdf5(path: Path, mpp: float | None) -> Bag:
                 raise InputError("its features do not match their checksum; extract this slide again")
             x, y = file.attrs["origin"].tolist()
             layout = replace(layout, mpp=float(file.attrs["mpp"]), origin=(x, y))
-            return Bag(features, layout, recipe, twins=twins, stain_depth=file.attrs.get("stain_depth"))
+            stain_depth, damaged = file.attrs.get("stain_depth"), int(file.attrs.get("damaged_patches", 0))
+            return Bag(features, layout, recipe, twins=twins, stain_depth=stain_depth, damaged=damaged)
         magnification = stated.get("target_magnification")  # TRIDENT: 20x is a nominal 0.5 µm/px
         patch_um = float(stated["patch_size"] * 10 / magnification) if magnification else None
         return Bag(features, replace(layout, mpp=mpp), patch_um=patch_um)

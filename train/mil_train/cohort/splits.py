@@ -89,17 +89,26 @@ def divide(slides: Sequence[Slide], task: Task, config: Config) -> list[Division
     given = {slide.patient for slide in slides if slide.split == "val"}
     others, marked = hold_out(slides, given)
     if min(patients_per_class(marked, task)) >= config.training.min_validation:
-        held, stops_early = [given] * members, True
+        held, stops_early, validates = [given] * members, True, True
     else:  # too few `val` rows to rely on: no member trains on them, and each holds out a fifth of the others too
         per_part = min(patients_per_class(others, task)) // VALIDATION_PARTS
         parts = deal(others, VALIDATION_PARTS, "validation", config.seed)[:members] if per_part else [set()] * members
         held = [part | {slide.patient for slide in marked} for part in parts]
-        stops_early = per_part >= config.training.min_validation
+        stops_early, validates = per_part >= config.training.min_validation, per_part > 0
     divisions = []
     for patients in held:
         rest, validation = hold_out(slides, patients)
         require_patients(rest, task, 2, "training")
         labelled = [slide for slide in rest if slide.label is not None]
         unlabelled = [slide for slide in rest if slide.label is None]
-        divisions.append(Division(labelled, unlabelled, validation, stops_early))
+        divisions.append(Division(labelled, unlabelled, validation if validates else [], stops_early))
     return divisions
+
+
+def why_few_held_out(slides: Sequence[Slide], task: Task, config: Config) -> str:
+    """The class that limits how many patients can be held out, in words."""
+    slides = hide_labels(slides, task, config.labelled_fraction, config.seed)
+    others, marked = hold_out(slides, {slide.patient for slide in slides if slide.split == "val"})
+    count, name = min(zip(patients_per_class(others, task), task.classes, strict=True))
+    found = f"The smallest class, {name}, has {count} labelled patients{' outside the `val` rows' if marked else ''}"
+    return found + (f", and holding any out takes {VALIDATION_PARTS}" if count < VALIDATION_PARTS else "")

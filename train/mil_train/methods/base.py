@@ -37,7 +37,8 @@ class Method(nn.Module):
     def __init__(self, network: Network, share: SharePrior) -> None:
         super().__init__()
         self.network, self.share = network, share
-        network.prevalence.fill_((share.usual if network.task.has_negative else 1) / len(network.task.classes))
+        # A lesion's channel learns from its own slides and from as many negative ones.
+        network.prevalence.fill_(share.usual / 2 if network.task.has_negative else 1 / len(network.task.classes))
         self.teacher = copy.deepcopy(network).requires_grad_(False).eval()
 
     def prepare(self, bags: Iterable[tuple[Slide, Tensor]]) -> None:
@@ -53,8 +54,13 @@ class Method(nn.Module):
     def patch_loss(self, out: BagOutput, labels: Tensor, x: Tensor, progress: float) -> Tensor:
         """With the running prevalence as an offset, the logits learn to be log likelihood ratios."""
         prevalence = self.network.prevalence
-        prevalence.lerp_(labels.mean(0), PREVALENCE_RATE).clamp_(MIN_PREVALENCE, 0.5)
-        weights = patch_weights(x, progress) if self.network.task.has_negative else None
+        task, taught = self.network.task, torch.ones_like(prevalence)
+        if task.has_grades:
+            # Another class's lesion may be the very same tissue, so its slide teaches this channel nothing.
+            # The fewer steps that remain count for more.
+            taught = (labels.any(0) | ~labels.any()) * (len(task.classes) / 2)
+        weights = patch_weights(x, progress) * taught * len(taught) if task.has_negative else None
+        prevalence.lerp_(labels.mean(0), PREVALENCE_RATE * taught).clamp_(MIN_PREVALENCE, 0.5)
         return bce(out.evidence + prevalence.logit(), labels, weights)
 
     def supervised(self, x: Tensor, target: Tensor, progress: float) -> tuple[Tensor, Branches]:
