@@ -15,8 +15,8 @@ import shapely
 import torch
 from PIL import Image
 
+from mil_engine.core.storage import write_text
 from mil_engine.outputs.text import csv_text
-from mil_engine.storage import write_text
 from mil_train.encoders.choice import EncoderChoice
 from mil_train.encoders.load import load_encoder
 from mil_train.small_cnn import SIDE

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from mil_engine.core.storage import write_text
 from mil_engine.outputs.text import csv_text
-from mil_engine.storage import write_text
 
 
 def main(arguments=None):

@@ -16,8 +16,8 @@ import openslide
 from PIL import Image, ImageFilter
 from sklearn.metrics import roc_auc_score
 
-from mil_engine.bundle import Bundle
-from mil_engine.features.bag import Layout
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.model.bundle import Bundle
 from mil_train.evaluation.annotations import Annotations
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))

@@ -24,9 +24,9 @@ import h5py
 import numpy as np
 import openslide
 
-from mil_engine import Result, scorer  # noqa: F401  (loaded once here, not in every child)
-from mil_engine.bundle import Bundle
+from mil_engine import Result
 from mil_engine.cli.infer import main as infer
+from mil_engine.model.bundle import Bundle
 from synthetic import draw_tissue, write_svs
 
 SECONDS, BYTES = 30, 6 << 30

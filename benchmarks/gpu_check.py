@@ -21,17 +21,18 @@ import numpy as np
 
 from mil_engine import Runtime, Scorer
 from mil_engine.backends.choose import GPU_BACKENDS, survey
-from mil_engine.bench import encoder_rate, reader_rate, seconds_of, usable_runtimes
-from mil_engine.bundle import Bundle
-from mil_engine.errors import MilError
-from mil_engine.gpu import backend, decoder_check, nvjpeg
-from mil_engine.gpu.encoder import GpuEncoder
-from mil_engine.machine import cores, cpu_name
-from mil_engine.parity import FEATURE_LIMITS, PROBABILITY_LIMITS, feature_error
-from mil_engine.pipeline import Seconds, open_section
-from mil_engine.reader import read_batches
-from mil_engine.recipe import Recipe
-from mil_engine.slides.slide import SlideOptions
+from mil_engine.backends.gpu import backend, decoder_check, nvjpeg
+from mil_engine.backends.gpu.encoder import GpuEncoder
+from mil_engine.bench.measure import encoder_rate, reader_rate, seconds_of, usable_runtimes
+from mil_engine.core.errors import MilError
+from mil_engine.core.machine import cores, cpu_name
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.bundle import Bundle
+from mil_engine.model.parity import FEATURE_LIMITS, PROBABILITY_LIMITS, feature_error
+from mil_engine.model.recipe import Recipe
+from mil_engine.patching.reader import read_batches
+from mil_engine.scoring.pipeline import open_section
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from synthetic import write_large_svs

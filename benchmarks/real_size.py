@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mil_engine.bench import peak_megabytes
-from mil_engine.slides.discover import Source
-from mil_engine.task import Task
+from mil_engine.bench.measure import peak_megabytes
+from mil_engine.inputs.discover import Source
+from mil_engine.model.task import Task
 from mil_train.backbones import BACKBONES
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import Division
@@ -34,7 +34,7 @@ TASK = Task(classes=["normal", "tumor"], has_negative=True)
 LARGEST_BAG = """
 import sys, numpy
 from mil_engine.backends.ort import OrtHeads
-from mil_engine.bench import peak_megabytes
+from mil_engine.bench.measure import peak_megabytes
 out = OrtHeads(sys.argv[2]).run(numpy.random.default_rng(0).random((200_000, 1024), numpy.float32))
 print(f"{sys.argv[1]}: attention sums to {out.attention.sum():.3f}; peak {peak_megabytes():.0f} MB")
 """

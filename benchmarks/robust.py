@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from mil_engine.machine import cores
-from mil_engine.storage import write_text
+from mil_engine.core.machine import cores
+from mil_engine.core.storage import write_text
 from robustness import trials
 from robustness.cohorts import Places
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from mil_engine import Result, Scorer
-from mil_engine.bundle import Bundle
+from mil_engine.model.bundle import Bundle
 from synthetic import draw_tissue, random_lesion, write_svs
 
 SETTLE_S = 0.3

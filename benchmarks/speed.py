@@ -22,11 +22,12 @@ import openslide
 from PIL import Image
 
 from mil_engine import Scorer
-from mil_engine.bench import encoder_rate, reader_rate, seconds_of
-from mil_engine.bundle import Bundle
-from mil_engine.machine import cores, cpu_name
-from mil_engine.pipeline import Seconds, open_section
-from mil_engine.slides.slide import SlideOptions
+from mil_engine.bench.measure import encoder_rate, reader_rate, seconds_of
+from mil_engine.core.machine import cores, cpu_name
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.bundle import Bundle
+from mil_engine.scoring.pipeline import open_section
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from synthetic import write_large_svs
@@ -35,7 +36,7 @@ BIN = Path(sys.executable).parent
 UNTIL_FIRST_PATCH = """
 import os, pathlib, sys
 from mil_engine import Scorer
-from mil_engine.slides.discover import source_of
+from mil_engine.inputs.discover import source_of
 
 def stop(done, total):
     if done:

@@ -10,10 +10,11 @@ import numpy as np
 import tifffile
 from click.testing import CliRunner
 
-from mil_engine.pipeline import Seconds, open_section
-from mil_engine.reader import read_batches
-from mil_engine.recipe import Recipe
-from mil_engine.slides.slide import SlideOptions
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.recipe import Recipe
+from mil_engine.patching.reader import read_batches
+from mil_engine.scoring.pipeline import open_section
 
 QUICK = "[model]\nwidth = 32\n[training]\nmembers = 1\nepochs = 1\nmin_steps = 100\nlearning_rate = 0.001\n"
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mil_engine.errors import BackendError, DamagedTileError, OutOfDeviceMemoryError
-from mil_engine.gpu.device import Buffer, Device, Stream
-from mil_engine.gpu.nvrtc import SOURCE
-from mil_engine.slides.jpeg import decode_jpeg
+from mil_engine.backends.gpu.device import Buffer, Device, Stream
+from mil_engine.backends.gpu.nvrtc import SOURCE
+from mil_engine.core.errors import BackendError, DamagedTileError, OutOfDeviceMemoryError
+from mil_engine.inputs.slides.jpeg import decode_jpeg
 
 NATIVE = Path(__file__).parent / "native"
 

@@ -15,13 +15,13 @@ from safetensors.torch import save_file
 from helpers import cli
 from mil_engine import Runtime, Scorer
 from mil_engine.backends import choose
+from mil_engine.backends.gpu import tensorrt
 from mil_engine.backends.ort import OrtEncoder, OrtHeads
-from mil_engine.bundle import Bundle
-from mil_engine.errors import BackendError, ModelError
-from mil_engine.gpu import tensorrt
-from mil_engine.parity import PROBABILITY_LIMITS
-from mil_engine.patches import patches_of
-from mil_engine.task import Calibration, FeatureSummary, Task
+from mil_engine.core.errors import BackendError, ModelError
+from mil_engine.model.bundle import Bundle
+from mil_engine.model.parity import PROBABILITY_LIMITS
+from mil_engine.model.task import Calibration, FeatureSummary, Task
+from mil_engine.patching.patches import patches_of
 from mil_export import export
 from mil_export.checks import BAG_SIZES, check_encoder, check_head, failure
 from mil_train import graphs

@@ -12,10 +12,10 @@ import torch
 
 from helpers import cli, read_csv
 from mil_engine import Scorer
-from mil_engine.errors import InputError
-from mil_engine.features.discover import find_features
-from mil_engine.features.files import read_features
-from mil_engine.slides.discover import source_of
+from mil_engine.core.errors import InputError
+from mil_engine.inputs.discover import source_of
+from mil_engine.inputs.features.discover import find_features
+from mil_engine.inputs.features.files import read_features
 
 SMALL = ("--encoder", "resnet18", "--patch-um", 64, "--patch-px", 64)
 ROWS = np.random.default_rng(0).random((6, 512)).astype(np.float16).astype(np.float32)

@@ -17,11 +17,10 @@ from onnx import TensorProto, helper
 
 from helpers import cli
 from host_gpu import NATIVE, HostDevice, host_driver
-from mil_engine.backends import ort_cuda
-from mil_engine.bundle import HEAD, Bundle
-from mil_engine.errors import BackendError
-from mil_engine.gpu import nvjpeg, plans, tensorrt
-from mil_engine.gpu.device import Buffer
+from mil_engine.backends.gpu import nvjpeg, ort_cuda, plans, tensorrt
+from mil_engine.backends.gpu.device import Buffer
+from mil_engine.core.errors import BackendError
+from mil_engine.model.bundle import HEAD, Bundle
 
 
 def test_cuda_bindings_take_our_calls(lab):

@@ -7,15 +7,14 @@ import gpu_check
 from helpers import damage_tile, pixels_of, recipe, section_of
 from host_gpu import HostDecoder, HostDevice, Pixelwise, Queued
 from mil_engine import Runtime, Scorer
-from mil_engine.backends import ort_cuda
+from mil_engine.backends.gpu import backend, decoder_check, feed, nvjpeg, ort_cuda
+from mil_engine.backends.gpu.encoder import GpuEncoder, batch_for
+from mil_engine.backends.gpu.nvrtc import compile_kernels
+from mil_engine.backends.gpu.ort_cuda import OrtNetwork
 from mil_engine.backends.ort import cpu_session, session_options
-from mil_engine.backends.ort_cuda import OrtNetwork
-from mil_engine.errors import OutOfDeviceMemoryError
-from mil_engine.gpu import backend, decoder_check, feed, nvjpeg
-from mil_engine.gpu.encoder import GpuEncoder, batch_for
-from mil_engine.gpu.nvrtc import compile_kernels
-from mil_engine.patches import Patches, patches_of
-from mil_engine.slides.slide import open_slide
+from mil_engine.core.errors import OutOfDeviceMemoryError
+from mil_engine.inputs.slides.slide import open_slide
+from mil_engine.patching.patches import Patches, patches_of
 from synthetic import draw_tissue, write_large_svs, write_svs
 
 
@@ -177,7 +176,7 @@ def test_gpu_check_runs_each_stage_and_approves_no_decoder_that_hides_damage(
     lab, device, monkeypatch, tmp_path, lenient
 ):
     monkeypatch.setenv("MIL_CACHE", str(tmp_path))
-    monkeypatch.setattr("mil_engine.gpu.nvjpeg.NvJpeg", lambda _: HostDecoder(lenient))
+    monkeypatch.setattr("mil_engine.backends.gpu.nvjpeg.NvJpeg", lambda _: HostDecoder(lenient))
     monkeypatch.setattr(gpu_check, "GPU_BACKENDS", ["cuda"])
     monkeypatch.setattr(gpu_check, "WORTHWHILE", 1e-6)
     monkeypatch.setattr(gpu_check, "encoder_rate", lambda encoder, patches: 1.0)

@@ -18,15 +18,16 @@ from shapely.geometry import shape
 from sklearn.metrics import roc_auc_score
 
 from helpers import cli, read_csv
-from mil_engine import Result, Runtime, Scorer, storage
+from mil_engine import Result, Runtime, Scorer
 from mil_engine.backends import openvino_cpu
 from mil_engine.backends.base import HeadOutputs
-from mil_engine.bundle import Bundle, write_manifest
-from mil_engine.errors import BackendError
-from mil_engine.features.bag import Layout
+from mil_engine.core import storage
+from mil_engine.core.errors import BackendError
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.model.bundle import Bundle, write_manifest
+from mil_engine.model.task import Calibration, Task
 from mil_engine.outputs.pictures import BAR_PX
 from mil_engine.outputs.qupath import geojson
-from mil_engine.task import Calibration, Task
 from synthetic import GLASS, Lesion, draw_tissue, write_svs
 
 

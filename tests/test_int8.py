@@ -6,11 +6,11 @@ import pytest
 import timm
 import torch
 
+from mil_engine.backends.gpu import tensorrt
 from mil_engine.backends.openvino_cpu import OpenVinoEncoder
 from mil_engine.backends.ort import OrtEncoder
-from mil_engine.gpu import tensorrt
-from mil_engine.parity import feature_error
-from mil_engine.patches import patches_of
+from mil_engine.model.parity import feature_error
+from mil_engine.patching.patches import patches_of
 from mil_export.int8 import quantise as building
 from mil_export.int8.balance import balance
 from mil_export.int8.graph import Graph

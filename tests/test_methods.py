@@ -7,8 +7,8 @@ import pytest
 import torch
 from scipy.special import expit, log_softmax, logit, softmax
 
-from mil_engine.slides.discover import Source
-from mil_engine.task import Task
+from mil_engine.inputs.discover import Source
+from mil_engine.model.task import Task
 from mil_train.backbones import BACKBONES
 from mil_train.backbones.base import BagOutput
 from mil_train.backbones.transmil import NystromAttention, pseudo_inverse

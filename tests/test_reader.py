@@ -15,15 +15,16 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from helpers import cli, pixels_of, section_of
-from mil_engine.errors import InputError
-from mil_engine.features.files import read_features
-from mil_engine.geometry import Level, lay_grid, true_downsample
-from mil_engine.patches import Patches
-from mil_engine.reader import read_batches
-from mil_engine.slides.discover import source_of
-from mil_engine.slides.openslide_file import RegionTiles
-from mil_engine.slides.slide import open_slide
-from mil_engine.slides.tiff import TiffTiles
+from mil_engine.core.errors import InputError
+from mil_engine.inputs.discover import source_of
+from mil_engine.inputs.features.files import read_features
+from mil_engine.inputs.slides.levels import Level, true_downsample
+from mil_engine.inputs.slides.openslide_file import RegionTiles
+from mil_engine.inputs.slides.slide import open_slide
+from mil_engine.inputs.slides.tiff import TiffTiles
+from mil_engine.patching.geometry import lay_grid
+from mil_engine.patching.patches import Patches
+from mil_engine.patching.reader import read_batches
 from synthetic import draw_tissue, write_svs
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)

@@ -10,8 +10,8 @@ import torch
 from helpers import cli, read_csv
 from mil_engine import Runtime, Scorer
 from mil_engine.backends.ort import OrtHeads
-from mil_engine.features.files import written_from
-from mil_engine.result import Result
+from mil_engine.inputs.features.files import written_from
+from mil_engine.scoring.result import Result
 from mil_export.checks import typical_bag
 from mil_train.checkpoint import Checkpoint
 from mil_train.config import resolve

@@ -8,8 +8,8 @@ import torch
 from scipy.special import expit
 
 from helpers import cli, read_csv, write_bags
-from mil_engine.slides.discover import Source
-from mil_engine.task import Task
+from mil_engine.inputs.discover import Source
+from mil_engine.model.task import Task
 from mil_train.cohort.slides import Slide
 from mil_train.config import ModelConfig, RivalsConfig
 from mil_train.methods.mixture import SharePrior

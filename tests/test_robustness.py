@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from helpers import cli, recipe, write_bags
-from mil_engine.checked import Checked, background
-from mil_engine.errors import CohortError
-from mil_engine.features.bag import Bag, Layout, Twins
-from mil_engine.features.files import write_features
-from mil_engine.slides.discover import Source
-from mil_engine.task import Task
+from mil_engine.core.errors import CohortError
+from mil_engine.inputs.discover import Source
+from mil_engine.inputs.features.bag import Bag, Layout, Twins
+from mil_engine.inputs.features.files import write_features
+from mil_engine.model.checked import Checked, background
+from mil_engine.model.task import Task
 from mil_train import fit as fitting
 from mil_train.calibrate import calibrate, weigh_votes
 from mil_train.checkpoint import Checkpoint

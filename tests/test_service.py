@@ -72,7 +72,7 @@ def test_two_watched_files_with_one_id_get_no_label_until_one_goes(lab, jobs, sl
 
 
 def test_a_slide_of_several_files_changes_with_any_of_them(slides):
-    from mil_engine.slides.discover import source_of
+    from mil_engine.inputs.discover import source_of
 
     (slides / "a").mkdir()
     (slides / "a.mrxs").touch()

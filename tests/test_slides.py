@@ -9,10 +9,10 @@ from PIL import Image, ImageDraw
 
 from helpers import cli, damage_tile, pixels_of, read_csv, section_of
 from mil_engine import Runtime, Scorer, SlideOptions
-from mil_engine.errors import DamagedTileError, InputError, NoTissueError, UsageError
-from mil_engine.slides.discover import find_slides, strip_suffixes, take_shard
-from mil_engine.slides.openslide_file import RegionTiles
-from mil_engine.slides.slide import open_slide
+from mil_engine.core.errors import DamagedTileError, InputError, NoTissueError, UsageError
+from mil_engine.inputs.discover import find_slides, strip_suffixes, take_shard
+from mil_engine.inputs.slides.openslide_file import RegionTiles
+from mil_engine.inputs.slides.slide import open_slide
 from synthetic import GLASS, draw_tissue, write_svs
 
 TISSUE = draw_tissue(0, 1024, 768)

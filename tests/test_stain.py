@@ -8,11 +8,12 @@ import pytest
 from PIL import Image, ImageFilter
 
 from helpers import cli, damage_tile, pixels_of, recipe, section_of
-from mil_engine.errors import InputError
-from mil_engine.features.files import read_features
-from mil_engine.pipeline import Seconds, open_section
-from mil_engine.slides.discover import source_of
-from mil_engine.slides.slide import SlideOptions
+from mil_engine.core.errors import InputError
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.discover import source_of
+from mil_engine.inputs.features.files import read_features
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.scoring.pipeline import open_section
 from synthetic import GLASS, draw_tissue, write_svs
 
 

@@ -10,10 +10,10 @@ import torch
 from sklearn import metrics as reference
 
 from helpers import QUICK, cli, read_csv, write_bags
-from mil_engine.errors import CohortError
-from mil_engine.features.bag import Layout
-from mil_engine.features.discover import find_features
-from mil_engine.task import Task
+from mil_engine.core.errors import CohortError
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.inputs.features.discover import find_features
+from mil_engine.model.task import Task
 from mil_train import loop
 from mil_train.backbones import BACKBONES
 from mil_train.calibrate import calibrate

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mil_engine.backends.base import Runtime
-    from mil_engine.errors import MilError
-    from mil_engine.result import Result
+    from mil_engine.core.errors import MilError
+    from mil_engine.inputs.slides.slide import SlideOptions
     from mil_engine.scorer import Scorer
-    from mil_engine.slides.slide import SlideOptions
+    from mil_engine.scoring.result import Result
 
 __all__ = ["MilError", "Result", "Runtime", "Scorer", "SlideOptions"]
 _HOMES = {
-    "MilError": "errors",
-    "Result": "result",
+    "MilError": "core.errors",
+    "Result": "scoring.result",
     "Runtime": "backends.base",
     "Scorer": "scorer",
-    "SlideOptions": "slides.slide",
+    "SlideOptions": "inputs.slides.slide",
 }
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from mil_engine.backends.base import Progress, Runtime, no_progress
-from mil_engine.bundle import Bundle
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.discover import Source
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.bundle import Bundle
 from mil_engine.outputs.folder import write_outputs
 from mil_engine.outputs.table import ResultsTable
-from mil_engine.pipeline import Seconds
-from mil_engine.result import Result
 from mil_engine.scorer import Output, Scorer
-from mil_engine.slides.discover import Source
-from mil_engine.slides.slide import SlideOptions
+from mil_engine.scoring.result import Result
 
 
 def score_batch(
@@ -31,7 +31,7 @@ def score_batch(
             yield from scorer.score_sources(sources, output, progress)
         return
 
-    from mil_engine.cluster import spread
+    from mil_engine.core.cluster import spread
 
     bundle = Bundle.open(model)
     folder, output = bundle.folder.absolute(), replace(output, folder=output.folder.absolute())

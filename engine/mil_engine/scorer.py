@@ -11,17 +11,18 @@ from typing import Self
 
 from mil_engine.backends.base import Progress, Runtime, no_progress
 from mil_engine.backends.choose import start_backend
-from mil_engine.bundle import Bundle
-from mil_engine.errors import InputError, MilError, NoTissueError, UsageError, first_line
-from mil_engine.features.discover import find_inputs
-from mil_engine.judge import judge, require_fit
+from mil_engine.core.errors import InputError, MilError, NoTissueError, UsageError, first_line
+from mil_engine.core.storage import digest
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.discover import Source
+from mil_engine.inputs.features.discover import find_inputs
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.bundle import Bundle
 from mil_engine.outputs.folder import Evidence, write_outputs
 from mil_engine.outputs.table import ResultsTable
-from mil_engine.pipeline import Seconds, encode_section, open_section
-from mil_engine.result import Result
-from mil_engine.slides.discover import Source
-from mil_engine.slides.slide import SlideOptions
-from mil_engine.storage import digest
+from mil_engine.scoring.judge import judge, require_fit
+from mil_engine.scoring.pipeline import encode_section, open_section
+from mil_engine.scoring.result import Result
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +140,7 @@ class Scorer:
     ) -> tuple[Result, Evidence]:
         manifest, backend = self.bundle.manifest, self.backend
         if source.is_features:
-            from mil_engine.features.files import read_features
+            from mil_engine.inputs.features.files import read_features
 
             with seconds.stage("open"):
                 bag = read_features(source, self.options.force_mpp or self.options.mpp)

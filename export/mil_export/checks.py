@@ -7,17 +7,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mil_engine.arrays import Floats, Pixels
-from mil_engine.backends.base import HEAD_OUTPUTS, Precision, Runtime, no_progress
+from mil_engine.backends.base import HEAD_OUTPUTS, Runtime, no_progress
 from mil_engine.backends.choose import start_backend
 from mil_engine.backends.ort import OrtEncoder, OrtHeads
-from mil_engine.bundle import Bundle, Check
-from mil_engine.errors import InputError, ModelError
-from mil_engine.parity import FEATURE_LIMITS, PROBABILITY_LIMITS, feature_error
-from mil_engine.patches import patches_of
-from mil_engine.pipeline import Seconds, encode_section, open_section
-from mil_engine.slides.discover import Source
-from mil_engine.slides.slide import SlideOptions
+from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.errors import InputError, ModelError
+from mil_engine.core.precision import Precision
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.discover import Source
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.bundle import Bundle, Check
+from mil_engine.model.parity import FEATURE_LIMITS, PROBABILITY_LIMITS, feature_error
+from mil_engine.patching.patches import patches_of
+from mil_engine.scoring.pipeline import encode_section, open_section
 from mil_train.checkpoint import Checkpoint
 
 BAG_SIZES = (1, 2, 3, 255, 256, 257, 1025)

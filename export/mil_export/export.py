@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mil_engine.backends.base import Precision
-from mil_engine.bundle import HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file, write_manifest
-from mil_engine.errors import BackendError, ModelError, UsageError
-from mil_engine.gpu import plans, tensorrt
-from mil_engine.gpu.backend import gpu_precisions
-from mil_engine.gpu.device import Device, open_device
-from mil_engine.recipe import Recipe
-from mil_engine.slides.discover import Source, find_slides
-from mil_engine.slides.slide import SlideOptions
-from mil_engine.storage import file_sha256, temporary_name
+from mil_engine.backends.gpu import plans, tensorrt
+from mil_engine.backends.gpu.backend import gpu_precisions
+from mil_engine.backends.gpu.device import Device, open_device
+from mil_engine.core.errors import BackendError, ModelError, UsageError
+from mil_engine.core.precision import Precision
+from mil_engine.core.storage import file_sha256, temporary_name
+from mil_engine.inputs.discover import Source, find_slides
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.bundle import HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file, write_manifest
+from mil_engine.model.recipe import Recipe
 from mil_export.checks import check_encoder, check_features, check_head, check_slides, failure, require, typical_bag
 from mil_export.int8.quantise import quantise
 from mil_export.int8.sample import sample_patches

@@ -7,9 +7,9 @@ import pytest
 
 from helpers import pixels_of, recipe, section_of
 from host_gpu import Pixelwise
-from mil_engine.errors import BackendError, OutOfDeviceMemoryError
-from mil_engine.gpu.device import Buffer, open_device
-from mil_engine.gpu.encoder import GpuEncoder
+from mil_engine.backends.gpu.device import Buffer, open_device
+from mil_engine.backends.gpu.encoder import GpuEncoder
+from mil_engine.core.errors import BackendError, OutOfDeviceMemoryError
 
 api, slide = sys.argv[1:]
 device = open_device(None, api)

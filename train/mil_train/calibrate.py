@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from mil_engine.arrays import Floats, Ints
-from mil_engine.errors import CohortError
-from mil_engine.task import Calibration, Task
+from mil_engine.core.arrays import Floats, Ints
+from mil_engine.core.errors import CohortError
+from mil_engine.model.task import Calibration, Task
 
 Doubles = NDArray[np.float64]
 

@@ -8,11 +8,12 @@ from typing import Self
 
 import torch
 
-from mil_engine.checked import Checked
-from mil_engine.errors import MilError, ModelError, UsageError, first_line
-from mil_engine.recipe import Recipe, Record
-from mil_engine.storage import require_version, write_bytes
-from mil_engine.task import Calibration, FeatureSummary, Task
+from mil_engine.core.errors import MilError, ModelError, UsageError, first_line
+from mil_engine.core.records import Record
+from mil_engine.core.storage import require_version, write_bytes
+from mil_engine.model.checked import Checked
+from mil_engine.model.recipe import Recipe
+from mil_engine.model.task import Calibration, FeatureSummary, Task
 from mil_train.config import BackboneName, ModelConfig
 from mil_train.ensemble import Blend, Ensemble
 from mil_train.model import Network

@@ -14,7 +14,7 @@ from mil_engine.cli.console import Command, printable, progress_bar, say
 
 if TYPE_CHECKING:
     from mil_engine import SlideOptions
-    from mil_engine.slides.discover import Source
+    from mil_engine.inputs.discover import Source
     from mil_train.cohort.sheet import Sheets
     from mil_train.encoders.choice import EncoderChoice
     from mil_train.evaluation.annotations import Annotations
@@ -127,7 +127,7 @@ def extract_command(
     ray_address: str | None,
 ) -> None:
     """Write a feature file for each slide, skipping those already done. Exits with 1 if any failed."""
-    from mil_engine.slides.discover import find_slides, take_shard
+    from mil_engine.inputs.discover import find_slides, take_shard
 
     sys.exit(1 if _extract(take_shard(find_slides(slides), *shard), out, encoder, options, ray_address) else 0)
 
@@ -171,8 +171,8 @@ def _train(
     if not slides and (encoder != type(encoder)() or options != type(options)()):
         raise click.UsageError("the encoder and slide options need --slides; features carry their own recipe")
 
-    from mil_engine.errors import CohortError
-    from mil_engine.slides.discover import find_slides
+    from mil_engine.core.errors import CohortError
+    from mil_engine.inputs.discover import find_slides
     from mil_train.cohort.sheet import read_sheets
     from mil_train.cohort.slides import find_task, join, match_files
     from mil_train.config import resolve

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 import tomli_w
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from mil_engine.errors import UsageError, first_line
-from mil_engine.recipe import Record
-from mil_engine.storage import require_version
+from mil_engine.core.errors import UsageError, first_line
+from mil_engine.core.records import Record
+from mil_engine.core.storage import require_version
 
 FORMAT_VERSION = 2
 

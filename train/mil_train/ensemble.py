@@ -5,7 +5,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from mil_engine.task import Task
+from mil_engine.model.task import Task
 from mil_train.model import Branches, Network
 
 LEAST_SHARE = 1e-7

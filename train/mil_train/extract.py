@@ -11,18 +11,19 @@ import numpy as np
 
 from mil_engine.backends.base import Encoder, Progress, Runtime, no_progress
 from mil_engine.backends.choose import start_backend
-from mil_engine.bundle import Bundle
-from mil_engine.cluster import spread
-from mil_engine.errors import InputError, UsageError
-from mil_engine.features.bag import Bag
-from mil_engine.features.files import write_features, written_from
+from mil_engine.core.cluster import spread
+from mil_engine.core.errors import InputError, UsageError
+from mil_engine.core.storage import digest, write_bytes
+from mil_engine.core.threads import one_ahead
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.discover import Source
+from mil_engine.inputs.features.bag import Bag
+from mil_engine.inputs.features.files import write_features, written_from
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.bundle import Bundle
+from mil_engine.model.recipe import Recipe
 from mil_engine.outputs.pictures import image_bytes, tissue_picture
-from mil_engine.pipeline import Seconds, Section, encode_section, open_section
-from mil_engine.recipe import Recipe
-from mil_engine.slides.discover import Source
-from mil_engine.slides.slide import SlideOptions
-from mil_engine.storage import digest, write_bytes
-from mil_engine.threads import one_ahead
+from mil_engine.scoring.pipeline import Section, encode_section, open_section
 from mil_train.encoders.choice import EncoderChoice
 from mil_train.encoders.load import load_encoder
 from mil_train.encoders.runtime import start_encoder

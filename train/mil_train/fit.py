@@ -9,13 +9,13 @@ from statistics import median
 import numpy as np
 import torch
 
-from mil_engine.arrays import Floats
 from mil_engine.backends.base import Progress, no_progress
-from mil_engine.checked import Checked, background
-from mil_engine.errors import CohortError
-from mil_engine.features.bag import SHIFTS
-from mil_engine.storage import digest
-from mil_engine.task import Task
+from mil_engine.core.arrays import Floats
+from mil_engine.core.errors import CohortError
+from mil_engine.core.storage import digest
+from mil_engine.inputs.features.bag import SHIFTS
+from mil_engine.model.checked import Checked, background
+from mil_engine.model.task import Task
 from mil_train.calibrate import calibrate, require_sensitivity, spread, weigh_votes
 from mil_train.checkpoint import Checkpoint, Description
 from mil_train.cohort.slides import Slide

@@ -9,9 +9,9 @@ import torch
 from onnxscript import ir
 from torch import Tensor, nn
 
-from mil_engine import limits
 from mil_engine.backends.base import ENCODER_INPUT, ENCODER_OUTPUT, HEAD_INPUT, HEAD_OUTPUTS
-from mil_engine.errors import ModelError, first_line
+from mil_engine.core import limits
+from mil_engine.core.errors import ModelError, first_line
 from mil_train.encoders.network import PatchEncoder
 from mil_train.ensemble import Ensemble
 

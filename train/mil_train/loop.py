@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from mil_engine.errors import ModelError
-from mil_engine.storage import digest
-from mil_engine.task import Task
+from mil_engine.core.errors import ModelError
+from mil_engine.core.storage import digest
+from mil_engine.model.task import Task
 from mil_train.checkpoint import save_tensors
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import Division

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from mil_engine.task import Task
+from mil_engine.model.task import Task
 from mil_train.backbones import BACKBONES
 from mil_train.backbones.base import Backbone, BagOutput
 from mil_train.backbones.maxpool import MaxPool, SoftMaxPool

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from mil_engine.backends.base import Progress, no_progress
-from mil_engine.cluster import spread
-from mil_engine.errors import CohortError
-from mil_engine.features.discover import find_features
+from mil_engine.core.cluster import spread
+from mil_engine.core.errors import CohortError
+from mil_engine.core.storage import write_text
+from mil_engine.inputs.features.discover import find_features
 from mil_engine.outputs.text import csv_text
-from mil_engine.storage import write_text
 from mil_train.calibrate import MIN_SLIDES
 from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.sheet import Sheets, read_sheets

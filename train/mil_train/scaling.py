@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from mil_engine.slides.discover import Source
-from mil_engine.task import FeatureSummary
+from mil_engine.inputs.discover import Source
+from mil_engine.model.task import FeatureSummary
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config

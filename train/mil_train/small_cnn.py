@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mil_engine.errors import UsageError
+from mil_engine.core.errors import UsageError
 
 SIDE, SHIFT = 32, 3
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image, ImageFilter
 
-from mil_engine.arrays import Floats, Pixels
 from mil_engine.backends.base import Encoder
-from mil_engine.features.bag import SHIFTS, Twins
-from mil_engine.patches import patches_of
-from mil_engine.pipeline import Section
-from mil_engine.reader import apply_curves, read_batches
-from mil_engine.recipe import Recipe
-from mil_engine.stain import Stain
+from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.inputs.features.bag import SHIFTS, Twins
+from mil_engine.model.recipe import Recipe
+from mil_engine.patching.patches import patches_of
+from mil_engine.patching.reader import apply_curves, read_batches
+from mil_engine.patching.stain import Stain
+from mil_engine.scoring.pipeline import Section
 
 SHARE, FEWEST, MOST = 1 / 16, 32, 256
 CHANCES = {"colour": 0.6, "focus": 0.3, "compression": 0.1}

@@ -8,11 +8,11 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from mil_engine.arrays import Floats, Pixels
-from mil_engine.patches import Patches
-from mil_engine.reader import read_batches
+from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.precision import Precision
+from mil_engine.patching.patches import Patches
+from mil_engine.patching.reader import read_batches
 
-Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Progress = Callable[[int, int], None]
 """Called with (patches done, patches in all)."""
 

@@ -8,12 +8,13 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from mil_engine.backends.base import Backend, Precision, Runtime
-from mil_engine.bundle import Bundle, encoder_file
-from mil_engine.errors import BackendError, UsageError
-from mil_engine.parity import FEATURE_LIMITS, feature_error
-from mil_engine.patches import patches_of
-from mil_engine.storage import cache_dir, digest, write_text
+from mil_engine.backends.base import Backend, Runtime
+from mil_engine.core.errors import BackendError, UsageError
+from mil_engine.core.precision import Precision
+from mil_engine.core.storage import cache_dir, digest, write_text
+from mil_engine.model.bundle import Bundle, encoder_file
+from mil_engine.model.parity import FEATURE_LIMITS, feature_error
+from mil_engine.patching.patches import patches_of
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +23,8 @@ INT8_SLACK = 2
 
 # Fastest first. A module is imported only when tried, and raises `BackendError` if its runtime is missing.
 BACKENDS = {
-    "tensorrt": "mil_engine.backends.tensorrt_gpu",
-    "cuda": "mil_engine.backends.ort_cuda",
+    "tensorrt": "mil_engine.backends.gpu.tensorrt_gpu",
+    "cuda": "mil_engine.backends.gpu.ort_cuda",
     "openvino": "mil_engine.backends.openvino_cpu",
     "onnxruntime": "mil_engine.backends.ort",
 }

@@ -7,13 +7,14 @@ from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 
-from mil_engine.arrays import Floats, Pixels
-from mil_engine.backends.base import Backend, HostEncoder, Precision, Runtime
+from mil_engine.backends.base import Backend, HostEncoder, Runtime
 from mil_engine.backends.ort import OrtHeads
-from mil_engine.bundle import HEAD, Bundle, encoder_file
-from mil_engine.errors import BackendError, first_line, install_hint
-from mil_engine.machine import cores, cpu_name
-from mil_engine.threads import ordered_map
+from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.errors import BackendError, first_line, install_hint
+from mil_engine.core.machine import cores, cpu_name
+from mil_engine.core.precision import Precision
+from mil_engine.core.threads import ordered_map
+from mil_engine.model.bundle import HEAD, Bundle, encoder_file
 
 # OpenVINO's model converter reports usage as soon as it is imported. We need no converter, and the package
 # loads without one.

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from mil_engine.arrays import Floats, Pixels
 from mil_engine.backends.base import (
     ENCODER_INPUT,
     HEAD_INPUT,
@@ -15,13 +14,14 @@ from mil_engine.backends.base import (
     Features,
     HeadOutputs,
     HostEncoder,
-    Precision,
     Runtime,
 )
-from mil_engine.bundle import HEAD, Bundle, encoder_file
-from mil_engine.errors import BackendError, first_line, install_hint
-from mil_engine.machine import cores, cpu_name
-from mil_engine.threads import ordered_map
+from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.errors import BackendError, first_line, install_hint
+from mil_engine.core.machine import cores, cpu_name
+from mil_engine.core.precision import Precision
+from mil_engine.core.threads import ordered_map
+from mil_engine.model.bundle import HEAD, Bundle, encoder_file
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library loads
 try:

@@ -56,13 +56,13 @@ def main(
     slide: Path, model: Path | None, repeats: int, out: Path, as_json: bool, options: SlideOptions, runtime: Runtime
 ) -> None:
     """Time SLIDE on each usable backend and precision. Run it while the machine is otherwise idle."""
-    from mil_engine.bench import Trial, run_trial, usable_runtimes
-    from mil_engine.bundle import Bundle
-    from mil_engine.errors import MilError
-    from mil_engine.machine import cores, cpu_name
-    from mil_engine.outputs.bench_plot import bench_plot
+    from mil_engine.bench.measure import Trial, run_trial, usable_runtimes
+    from mil_engine.bench.plot import bench_plot
+    from mil_engine.core.errors import MilError
+    from mil_engine.core.machine import cores, cpu_name
+    from mil_engine.core.storage import write_bytes, write_text
+    from mil_engine.model.bundle import Bundle
     from mil_engine.outputs.pictures import image_bytes
-    from mil_engine.storage import write_bytes, write_text
 
     bundle, rows, failures = Bundle.open(model), [], []
     for each in usable_runtimes(bundle, runtime) or [runtime]:

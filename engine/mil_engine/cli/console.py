@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from mil_engine.errors import MilError, UsageError, first_line, install_hint
+from mil_engine.core.errors import MilError, UsageError, first_line, install_hint
 
 EXTRAS = {
     **dict.fromkeys(("torch", "timm", "transformers", "onnx", "onnxscript", "sklearn", "scipy", "matplotlib"), "train"),

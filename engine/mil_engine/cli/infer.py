@@ -63,9 +63,9 @@ def main(
         raise click.UsageError("--watch takes existing folders, and neither --ray nor --shard")
 
     from mil_engine.batch import score_batch
-    from mil_engine.features.discover import find_inputs
+    from mil_engine.inputs.discover import take_shard
+    from mil_engine.inputs.features.discover import find_inputs
     from mil_engine.scorer import Output, Scorer
-    from mil_engine.slides.discover import take_shard
 
     def show(result: Result) -> None:
         if as_json:

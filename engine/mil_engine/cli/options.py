@@ -97,7 +97,7 @@ ray_option = click.option(
 )
 slide_options = group(
     "options",
-    late("mil_engine.slides.slide:SlideOptions"),
+    late("mil_engine.inputs.slides.slide:SlideOptions"),
     (["--mpp"], {"type": float, "help": "µm/px for slides that state none, or an implausible one."}),
     (["--force-mpp"], {"type": float, "help": "µm/px for every slide, whatever it states."}),
     (["--max-damaged"], {"type": float, "default": 0.0, "help": "Share of patches that may be left out as damaged."}),

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from mil_engine.backends.base import HeadOutputs
-from mil_engine.features.bag import Layout
+from mil_engine.core.storage import write_bytes, write_text
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.model.task import Task
 from mil_engine.outputs.pictures import Canvas, heatmap, image_bytes
 from mil_engine.outputs.text import csv_text
-from mil_engine.pipeline import Seconds, Section
-from mil_engine.result import RESULT_FILE, Result
-from mil_engine.storage import write_bytes, write_text
-from mil_engine.task import Task
+from mil_engine.scoring.pipeline import Section
+from mil_engine.scoring.result import RESULT_FILE, Result
 
 OUTPUTS = ("patches.csv", "heatmap.png", "thumbnail.jpg", "patches.geojson", "heatmap.ome.tif", "report.html")
 THUMBNAIL_PX = 160

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from mil_engine.arrays import Floats
-from mil_engine.features.bag import Layout
+from mil_engine.core.arrays import Floats
+from mil_engine.inputs.features.bag import Layout
 from mil_engine.outputs.pictures import paint
-from mil_engine.pipeline import Section
-from mil_engine.result import Result
+from mil_engine.scoring.pipeline import Section
+from mil_engine.scoring.result import Result
 
 PX_PER_PATCH = 4
 MAX_SIDE_PX = 8192

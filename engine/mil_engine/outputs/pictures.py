@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from mil_engine.arrays import Floats, Ints, Pixels
-from mil_engine.features.bag import Layout
-from mil_engine.pipeline import Section
+from mil_engine.core.arrays import Floats, Ints, Pixels
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.scoring.pipeline import Section
 
 SIDE_PX = 1024
 OPACITY = 0.6

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import shapely
 
-from mil_engine.arrays import Ints
 from mil_engine.backends.base import HeadOutputs
-from mil_engine.features.bag import Layout
-from mil_engine.result import Result
+from mil_engine.core.arrays import Ints
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.scoring.result import Result
 
 HOT = 0.5
 REGION_COLOUR = [255, 200, 0]

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mil_engine.arrays import Floats
-from mil_engine.features.bag import Layout
+from mil_engine.core.arrays import Floats
+from mil_engine.inputs.features.bag import Layout
 from mil_engine.outputs.pictures import COLOURS, OPACITY, Canvas, image_bytes
 from mil_engine.outputs.text import render
-from mil_engine.patches import Patches
-from mil_engine.pipeline import Section
-from mil_engine.reader import read_batches
-from mil_engine.result import Result
+from mil_engine.patching.patches import Patches
+from mil_engine.patching.reader import read_batches
+from mil_engine.scoring.pipeline import Section
+from mil_engine.scoring.result import Result
 
 TOP_PATCHES = 8
 MAX_PATCH_PX = 1024

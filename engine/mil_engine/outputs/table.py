@@ -5,9 +5,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from mil_engine.core.storage import write_text
 from mil_engine.outputs.text import csv_text
-from mil_engine.result import RESULT_FILE, Result
-from mil_engine.storage import write_text
+from mil_engine.scoring.result import RESULT_FILE, Result
 
 
 class ResultsTable:

@@ -12,12 +12,12 @@ from fastapi import FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
 from pydantic import BaseModel, Field
 
+from mil_engine.inputs.discover import SLIDE_SUFFIXES, Source, source_of, walk
 from mil_engine.outputs.folder import OUTPUTS
 from mil_engine.outputs.text import render
-from mil_engine.result import RESULT_FILE, Result
+from mil_engine.scoring.result import RESULT_FILE, Result
 from mil_engine.service.guard import refusal
 from mil_engine.service.jobs import Jobs, QueueFullError
-from mil_engine.slides.discover import SLIDE_SUFFIXES, Source, source_of, walk
 
 PAGE_ROWS = 200
 

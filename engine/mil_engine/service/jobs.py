@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 
-from mil_engine.errors import MilError, first_line
+from mil_engine.core.errors import MilError, first_line
+from mil_engine.inputs.discover import Source
 from mil_engine.outputs.table import ResultsTable
-from mil_engine.result import Result
 from mil_engine.scorer import Output, Scorer
-from mil_engine.slides.discover import Source
+from mil_engine.scoring.result import Result
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from mil_engine.result import Result
+from mil_engine.inputs.discover import SLIDE_SUFFIXES, Source, source_of, walk
 from mil_engine.scorer import Output, Scorer
+from mil_engine.scoring.result import Result
 from mil_engine.service.jobs import Jobs, QueueFullError
-from mil_engine.slides.discover import SLIDE_SUFFIXES, Source, source_of, walk
 
 log = logging.getLogger(__name__)
 

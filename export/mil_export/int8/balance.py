@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from onnx import NodeProto, helper
 
-from mil_engine.arrays import Floats, Pixels
+from mil_engine.core.arrays import Floats, Pixels
 from mil_export.int8.graph import Batches, Graph, rewired
 from mil_export.int8.layers import layer_of
 

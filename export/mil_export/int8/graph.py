@@ -10,10 +10,10 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
-from mil_engine.arrays import Pixels
 from mil_engine.backends.base import ENCODER_INPUT
 from mil_engine.backends.ort import onnxruntime, session_options
-from mil_engine.machine import cores
+from mil_engine.core.arrays import Pixels
+from mil_engine.core.machine import cores
 
 BATCH = 4
 

@@ -8,7 +8,7 @@ from onnx import NodeProto, helper
 from torch import Tensor
 from torch.nn.functional import unfold
 
-from mil_engine.arrays import Floats
+from mil_engine.core.arrays import Floats
 from mil_export.int8.graph import Graph
 
 

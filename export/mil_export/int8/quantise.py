@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from onnx import NodeProto, helper
 
-from mil_engine.arrays import Pixels
 from mil_engine.backends.base import ENCODER_INPUT
+from mil_engine.core.arrays import Pixels
 from mil_export.int8.balance import balance
 from mil_export.int8.graph import Batches, Graph, rewired
 from mil_export.int8.layers import Layer, layer_of

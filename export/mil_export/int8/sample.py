@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from mil_engine.arrays import Pixels
-from mil_engine.errors import InputError
-from mil_engine.pipeline import Seconds, open_section
-from mil_engine.reader import read_batches
-from mil_engine.recipe import Recipe
-from mil_engine.slides.discover import Source
-from mil_engine.slides.slide import SlideOptions
+from mil_engine.core.arrays import Pixels
+from mil_engine.core.errors import InputError
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.discover import Source
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.recipe import Recipe
+from mil_engine.patching.reader import read_batches
+from mil_engine.scoring.pipeline import open_section
 from mil_train.encoders.probes import probe_patches
 
 PIXELS = 96 * 224**2  # the fit holds a few layers' outputs for all of them at once

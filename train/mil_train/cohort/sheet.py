@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from mil_engine.errors import CohortError
-from mil_engine.slides.discover import strip_suffixes
+from mil_engine.core.errors import CohortError
+from mil_engine.inputs.discover import strip_suffixes
 from mil_train.cohort.table import Table, read_table
 
 Split = Literal["train", "val", "test"]

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mil_engine.errors import CohortError
-from mil_engine.slides.discover import Source
-from mil_engine.task import Task
+from mil_engine.core.errors import CohortError
+from mil_engine.inputs.discover import Source
+from mil_engine.model.task import Task
 from mil_train.cohort.sheet import Row, Split, key, label_text
 
 log = logging.getLogger(__name__)

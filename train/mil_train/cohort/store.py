@@ -8,14 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mil_engine.arrays import Floats
-from mil_engine.errors import InputError, ModelError
-from mil_engine.features.bag import Bag
-from mil_engine.features.files import read_features
-from mil_engine.recipe import Recipe
-from mil_engine.slides.discover import Source
-from mil_engine.task import FeatureSummary
-from mil_engine.threads import ordered_map
+from mil_engine.core.arrays import Floats
+from mil_engine.core.errors import InputError, ModelError
+from mil_engine.core.threads import ordered_map
+from mil_engine.inputs.discover import Source
+from mil_engine.inputs.features.bag import Bag
+from mil_engine.inputs.features.files import read_features
+from mil_engine.model.recipe import Recipe
+from mil_engine.model.task import FeatureSummary
 from mil_train.cohort.slides import Slide
 
 MIN_SD = 0.1  # of the median sd, or a feature that is all but constant would magnify rounding noise

@@ -11,8 +11,8 @@ from pathlib import Path
 import charset_normalizer
 from python_calamine import CalamineError, CalamineWorkbook
 
-from mil_engine import limits
-from mil_engine.errors import CohortError, first_line
+from mil_engine.core import limits
+from mil_engine.core.errors import CohortError, first_line
 
 SEPARATORS = ",;\t|"
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mil_engine.backends.base import Precision
-from mil_engine.recipe import RecipeKind
+from mil_engine.core.precision import Precision
+from mil_engine.model.recipe import RecipeKind
 
 
 @dataclass(frozen=True)

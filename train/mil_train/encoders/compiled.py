@@ -4,11 +4,12 @@ import logging
 from importlib.metadata import version
 from pathlib import Path
 
-from mil_engine.backends.base import Encoder, Precision, Runtime
+from mil_engine.backends.base import Encoder, Runtime
 from mil_engine.backends.choose import backend_module
-from mil_engine.errors import BackendError, ModelError
-from mil_engine.recipe import Recipe
-from mil_engine.storage import cache_dir, digest, file_sha256, temporary_name
+from mil_engine.core.errors import BackendError, ModelError
+from mil_engine.core.precision import Precision
+from mil_engine.core.storage import cache_dir, digest, file_sha256, temporary_name
+from mil_engine.model.recipe import Recipe
 from mil_train.encoders.network import PatchEncoder
 
 log = logging.getLogger(__name__)

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from mil_engine.arrays import Floats, Pixels
 from mil_engine.backends.base import HostEncoder
-from mil_engine.machine import cores
-from mil_engine.recipe import Recipe
-from mil_engine.threads import ordered_map
+from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.machine import cores
+from mil_engine.core.threads import ordered_map
+from mil_engine.model.recipe import Recipe
 from mil_train.encoders.network import PatchEncoder
 
 

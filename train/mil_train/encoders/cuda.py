@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 
 from mil_engine.backends.base import ENCODER_INPUT, ENCODER_OUTPUT
-from mil_engine.errors import OutOfDeviceMemoryError
-from mil_engine.gpu.decoder_check import start_decoder
-from mil_engine.gpu.device import Device, open_device
-from mil_engine.gpu.encoder import GpuEncoder
-from mil_engine.gpu.network import Arrays
-from mil_engine.recipe import Recipe
+from mil_engine.backends.gpu.decoder_check import start_decoder
+from mil_engine.backends.gpu.device import Device, open_device
+from mil_engine.backends.gpu.encoder import GpuEncoder
+from mil_engine.backends.gpu.network import Arrays
+from mil_engine.core.errors import OutOfDeviceMemoryError
+from mil_engine.model.recipe import Recipe
 
 
 class TorchNetwork:

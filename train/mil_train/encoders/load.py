@@ -12,8 +12,8 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError
 from torch import nn
 
-from mil_engine.errors import MilError, ModelError, UsageError, first_line
-from mil_engine.recipe import Recipe
+from mil_engine.core.errors import MilError, ModelError, UsageError, first_line
+from mil_engine.model.recipe import Recipe
 from mil_train.encoders.choice import EncoderChoice
 from mil_train.encoders.network import PatchEncoder, fold_batch_norms, weights_sha256
 from mil_train.encoders.presets import PRESETS, Preset

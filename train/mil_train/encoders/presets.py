@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mil_engine.backends.base import Precision
-from mil_engine.recipe import Pooling, Resample
+from mil_engine.core.precision import Precision
+from mil_engine.model.recipe import Pooling, Resample
 
 Triple = tuple[float, float, float]
 

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from mil_engine.arrays import Floats, Pixels
+from mil_engine.core.arrays import Floats, Pixels
 
 COUNT = 16
 # Optical density per RGB channel of each stain, roughly.

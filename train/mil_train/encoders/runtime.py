@@ -8,11 +8,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from mil_engine.backends.base import Encoder, Precision
-from mil_engine.errors import BackendError
-from mil_engine.parity import FEATURE_LIMITS, feature_error
-from mil_engine.patches import patches_of
-from mil_engine.recipe import Recipe
+from mil_engine.backends.base import Encoder
+from mil_engine.core.errors import BackendError
+from mil_engine.core.precision import Precision
+from mil_engine.model.parity import FEATURE_LIMITS, feature_error
+from mil_engine.model.recipe import Recipe
+from mil_engine.patching.patches import patches_of
 from mil_train.encoders.compiled import openvino_encoder, openvino_precisions
 from mil_train.encoders.cpu import TorchCpuEncoder
 from mil_train.encoders.network import PatchEncoder

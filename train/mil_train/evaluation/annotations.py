@@ -10,11 +10,11 @@ import numpy as np
 import shapely
 from shapely.geometry import shape
 
-from mil_engine.arrays import Mask
-from mil_engine.errors import CohortError, first_line
-from mil_engine.features.bag import Layout
-from mil_engine.slides.discover import strip_suffixes, walk
-from mil_engine.task import Task
+from mil_engine.core.arrays import Mask
+from mil_engine.core.errors import CohortError, first_line
+from mil_engine.inputs.discover import strip_suffixes, walk
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.model.task import Task
 from mil_train.cohort.sheet import key
 
 POSITIVE_COVER = 0.25

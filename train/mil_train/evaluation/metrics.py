@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 
-from mil_engine.arrays import Ints, Mask
-from mil_engine.task import Task
+from mil_engine.core.arrays import Ints, Mask
+from mil_engine.model.task import Task
 from mil_train.evaluation.predict import Prediction
 
 FORMAT_VERSION = 1

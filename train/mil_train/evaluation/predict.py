@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mil_engine.arrays import Floats, Mask
-from mil_engine.errors import CohortError
+from mil_engine.core.arrays import Floats, Mask
+from mil_engine.core.errors import CohortError
 from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.sheet import key
 from mil_train.cohort.slides import Slide

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 from sklearn.metrics import roc_curve
 
-from mil_engine.arrays import Floats
+from mil_engine.core.arrays import Floats
 from mil_engine.outputs.text import render
 from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.store import BagStore

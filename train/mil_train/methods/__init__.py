@@ -1,6 +1,6 @@
 """Training methods. Each turns a step's bags into a loss, for the one loop in `mil_train.loop`."""
 
-from mil_engine.errors import CohortError
+from mil_engine.core.errors import CohortError
 from mil_train.cohort.splits import Division
 from mil_train.config import Config
 from mil_train.methods.base import Method

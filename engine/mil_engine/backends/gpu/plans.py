@@ -1,0 +1,72 @@
+"""Engines as a cache: taken from the bundle or the user's cache when they fit, else rebuilt from ONNX."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from mil_engine.backends.gpu import tensorrt
+from mil_engine.backends.gpu.device import Device
+from mil_engine.backends.gpu.encoder import batch_for
+from mil_engine.backends.gpu.network import MAX_BATCH, Network
+from mil_engine.core import limits
+from mil_engine.core.errors import BackendError, ModelError, OutOfDeviceMemoryError
+from mil_engine.core.storage import cache_dir, digest, write_bytes
+from mil_engine.model.bundle import HEAD, Bundle
+
+log = logging.getLogger(__name__)
+
+ANY_RTX = "any RTX card from Ampere on"
+USUAL_BAG = 10_000
+
+
+def gpu_name(device: Device | None) -> str:
+    return f"{device.name}, sm_{device.capability[0]}{device.capability[1]}" if device else ANY_RTX
+
+
+def max_rows(source: str) -> int:
+    return limits.PATCHES if source == HEAD else MAX_BATCH
+
+
+def build_plan(bundle: Bundle, source: str, device: Device | None) -> bytes:
+    """An engine of one of the bundle's ONNX files, tuned for the batch that the card's free memory suggests."""
+    usual = USUAL_BAG
+    if source != HEAD:
+        usual = batch_for(device.free_memory(), bundle.recipe.patch_px) if device else MAX_BATCH
+    log.info("Building a TensorRT engine of %s for %s; this can take minutes", source, gpu_name(device))
+    return tensorrt.build_engine(bundle.file(source), usual, max_rows(source), device)
+
+
+def _stored(device: Device, bundle: Bundle, source: str, cached: Path) -> Iterator[bytes]:
+    """Intact engines that claim to fit."""
+    if cached.exists():
+        content = cached.read_bytes()
+        if hashlib.sha256(content[32:]).digest() == content[:32]:
+            yield content[32:]
+    for plan in bundle.manifest.plans:
+        if (plan.source, plan.runtime) == (source, tensorrt.runtime_name()) and plan.gpu in (gpu_name(device), ANY_RTX):
+            try:
+                yield bundle.file(plan.file).read_bytes()
+            except ModelError as error:
+                log.warning("Passing over an engine: %s", error)
+
+
+def load_network(device: Device, bundle: Bundle, source: str) -> Network:
+    hashes = [bundle.manifest.files.get(name) for name in (source, f"{source}.data")]
+    cached = (
+        cache_dir() / "engines" / f"{digest(gpu_name(device), tensorrt.runtime_name(), hashes, max_rows(source))}.plan"
+    )
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(cached.with_suffix(".lock")):  # a second process waits, and then finds the engine
+        for plan in _stored(device, bundle, source, cached):
+            try:
+                return tensorrt.TensorRtNetwork(device, plan)
+            except OutOfDeviceMemoryError:
+                raise
+            except BackendError as error:
+                log.warning("A stored engine of %s does not fit: %s", source, error)
+        plan = build_plan(bundle, source, device)
+        write_bytes(cached, hashlib.sha256(plan).digest() + plan)
+    return tensorrt.TensorRtNetwork(device, plan)

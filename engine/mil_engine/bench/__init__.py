@@ -1,0 +1,1 @@
+"""What `mil-bench` measures and draws."""

@@ -1,0 +1,61 @@
+"""Writing files so that a crash leaves the old one or the new one, and knowing them again."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from mil_engine.core.errors import MilError
+
+
+def temporary_name(path: Path) -> Path:
+    """A hidden sibling of `path`, which no search for inputs or finished outputs picks up."""
+    return path.with_name(f".{uuid.uuid4().hex}.partial")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` when the block ends without an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = temporary_name(path)
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(*parts: object) -> str:
+    """A hash of values whose `repr` is stable, for cache keys and change detection."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("MIL_CACHE") or user_cache_path("slidemil"))
+
+
+def require_version(found: object, supported: int, path: Path, error: type[MilError]) -> None:
+    if not isinstance(found, int):
+        raise error(f"{path}: no format_version, so SlideMIL did not write it; check the path")
+    if found > supported:
+        raise error(f"{path}: format version {found} is newer than this program reads ({supported}); upgrade SlideMIL")

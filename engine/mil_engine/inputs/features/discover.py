@@ -1,0 +1,52 @@
+"""From the paths a user gives to feature files, or to a mix of those and slides."""
+
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from mil_engine.core.errors import UsageError
+from mil_engine.inputs.discover import FEATURE_SUFFIXES, SLIDE_SUFFIXES, Source, source_of, strip_suffixes, unique, walk
+
+ONE_SLIDE_KEYS = {"features", "feats", "arr_0"}
+
+
+def _sources(path: Path) -> list[Source]:
+    """One source for a file, or one for each slide in an `.npz` that maps ids to features."""
+    if path.suffix.lower() == ".npz":
+        try:
+            with zipfile.ZipFile(path) as archive:
+                members = [name.removesuffix(".npy") for name in archive.namelist()]
+        except Exception:  # reading it will say what is wrong
+            members = []
+        if members and not ONE_SLIDE_KEYS & set(members):
+            names = [strip_suffixes(member.replace("\\", "/").rpartition("/")[2]).strip(".") for member in members]
+            return [Source(name or "_", path, member) for name, member in zip(names, members, strict=True)]
+    return [source_of(path)]
+
+
+def _feature_files(folder: Path) -> list[Path]:
+    """CLAM and TRIDENT keep bare coordinates in `patches/`, and CLAM a second copy of its features in `pt_files/`."""
+    return [
+        path
+        for path in walk(folder, FEATURE_SUFFIXES)
+        if (path.parent == folder or path.parent.name != "patches")
+        and not (path.parent.name == "pt_files" and (folder / "h5_files" / f"{path.stem}.h5").exists())
+    ]
+
+
+def find_features(path: Path) -> list[Source]:
+    files = _feature_files(path) if path.is_dir() else [path]
+    if not files or not path.exists():
+        raise UsageError(f"{path}: no feature files there; make them with `mil-train extract`")
+    return unique(source for file in files for source in _sources(file))
+
+
+def find_inputs(paths: Iterable[Path]) -> list[Source]:
+    """The named files, and each named folder's slides or, if it has none, its feature files."""
+    files: list[Path] = []
+    for path in paths:
+        found = (list(walk(path, SLIDE_SUFFIXES)) or _feature_files(path)) if path.is_dir() else [path]
+        if not found:
+            raise UsageError(f"{path}: no slides or feature files in this folder or below it; check the path")
+        files += found
+    return unique(source for file in files for source in _sources(file))

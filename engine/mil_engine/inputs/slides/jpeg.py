@@ -1,0 +1,27 @@
+"""JPEG tiles: making a stored stream complete, and decoding it strictly."""
+
+import simplejpeg
+
+from mil_engine.core.arrays import Pixels
+from mil_engine.core.errors import DamagedTileError
+
+START = b"\xff\xd8"
+# An Adobe APP14 segment with transform 0: "the samples are RGB". Aperio's streams leave that unsaid.
+RGB_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+
+
+def stream_head(tables: bytes | None, rgb: bool) -> bytes:
+    """What replaces a stored tile's first two bytes to make it a JPEG file."""
+    return START + (RGB_MARKER if rgb else b"") + (tables[2:-2] if tables else b"")
+
+
+def decode_jpeg(stream: bytes, width: int, height: int) -> Pixels:
+    """Decode a tile of known size. A decoder warning is an error, since it means invented pixels."""
+    try:
+        found = simplejpeg.decode_jpeg_header(stream)[:2]
+        if found != (height, width):
+            raise DamagedTileError(f"a {width} x {height} px tile holds {found[1]} x {found[0]}")
+        pixels: Pixels = simplejpeg.decode_jpeg(stream, "RGB", strict=True)
+    except (ValueError, KeyError) as error:
+        raise DamagedTileError(str(error)) from error
+    return pixels

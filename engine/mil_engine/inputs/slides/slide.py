@@ -1,0 +1,80 @@
+"""Opening a slide with the right reader, and settling its scale."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import openslide
+
+from mil_engine.core import limits
+from mil_engine.core.errors import InputError, UsageError, first_line
+from mil_engine.inputs.slides.base import SlideFile
+from mil_engine.inputs.slides.openslide_file import OpenSlideFile
+from mil_engine.inputs.slides.tiff import TiffSlide
+
+SQUARE_PIXEL_SLACK = 0.02
+
+
+@dataclass(frozen=True)
+class SlideOptions:
+    """How to treat slides that are not as they should be."""
+
+    mpp: float | None = None
+    """µm/px for slides that state none, or an implausible one."""
+    force_mpp: float | None = None
+    """µm/px for every slide, whatever it states."""
+    max_damaged: float = 0.0
+    """The share of tissue patches that may be left out as damaged."""
+
+    def __post_init__(self) -> None:
+        low, high = limits.PLAUSIBLE_MPP
+        for value in (self.mpp, self.force_mpp):
+            if value is not None and not low <= value <= high:
+                raise UsageError(f"{value} µm/px is implausible; give a value from {low} to {high} (0.5 is 20x)")
+        if not 0 <= self.max_damaged < 1:
+            raise UsageError("--max-damaged is a share of the patches, from 0 up to but not including 1")
+
+
+def open_slide(path: Path) -> SlideFile:
+    if not path.is_file():
+        raise InputError("no such file; check the path")
+    try:
+        slide = _open(path)
+    except InputError:
+        raise
+    except Exception as error:  # parsers of a damaged file fail in any way
+        raise InputError(f"not a readable slide ({first_line(error)}); check that it was copied whole") from error
+    full = slide.levels[0]
+    if max(full.width, full.height) > limits.SLIDE_SIDE_PX:
+        slide.close()
+        raise InputError(f"{full.width:,} x {full.height:,} px is over the limit of {limits.SLIDE_SIDE_PX:,} a side")
+    return slide
+
+
+def _open(path: Path) -> SlideFile:
+    if path.suffix.lower() == ".dcm":
+        from mil_engine.inputs.slides.dicom import DicomSlide
+
+        return DicomSlide(path)
+    if path.name.lower().endswith((".ome.tif", ".ome.tiff")):
+        return TiffSlide(path)  # OpenSlide would see only its finest level
+    try:
+        return OpenSlideFile(path)
+    except openslide.OpenSlideError as error:
+        if "unsupported" not in str(error).lower() or path.suffix.lower() not in (".tif", ".tiff", ".svs", ".btf"):
+            raise
+        return TiffSlide(path)
+
+
+def microns_per_pixel(slide: SlideFile, options: SlideOptions) -> float:
+    if options.force_mpp:
+        return options.force_mpp
+    low, high = limits.PLAUSIBLE_MPP
+    if slide.mpp and all(low <= value <= high for value in slide.mpp):
+        x, y = slide.mpp
+        if abs(x / y - 1) > SQUARE_PIXEL_SLACK:
+            raise InputError(f"its pixels are not square ({x:.4g} x {y:.4g} µm); if that is wrong, give --force-mpp")
+        return x
+    if options.mpp:
+        return options.mpp
+    stated = f"states an implausible {slide.mpp[0]:.3g} µm/px" if slide.mpp else "states no µm/px"
+    raise InputError(f"the file {stated}; give the scanner's value with --mpp")

@@ -1,0 +1,143 @@
+"""The exported model: a folder with a manifest and the files that it vouches for."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import ValidationError, model_validator
+
+from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.errors import ModelError, UsageError
+from mil_engine.core.precision import Precision
+from mil_engine.core.records import Record
+from mil_engine.core.storage import digest, file_sha256, require_version, write_text
+from mil_engine.model.checked import Checked
+from mil_engine.model.recipe import Recipe
+from mil_engine.model.task import Calibration, FeatureSummary, Task
+
+FORMAT_VERSION = 2
+MANIFEST, HEAD, PROBES = "manifest.json", "head.onnx", "probes.npz"
+REMEDY = "copy the bundle again, or export it again"
+
+
+def encoder_file(precision: Precision) -> str:
+    return "encoder.onnx" if precision == "fp32" else f"encoder.{precision}.onnx"
+
+
+class Check(Record):
+    """One comparison made at export."""
+
+    what: str
+    error: float
+    limit: float
+
+
+class Plan(Record):
+    """A TensorRT engine built from the ONNX file `source`, and what it fits."""
+
+    file: str
+    source: str
+    runtime: str
+    gpu: str
+    max_rows: int
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    task: Task
+    calibration: Calibration
+    summary: FeatureSummary
+    checked: Checked | None = None
+    """None for a model of format 1."""
+    recipe: Recipe | None
+    """None for a model trained on features of unknown origin, which scores feature files only."""
+    recipe_stated: bool = False
+    """The recipe is the user's word on another tool's features."""
+    note: str = ""
+    precisions: list[Precision]
+    """Those that passed the export's checks, in the order in which `auto` tries them on a GPU."""
+    files: dict[str, str]
+    """Name to SHA-256."""
+    plans: list[Plan] = []
+    parity: list[Check] = []
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.calibration.bias) != len(self.task.classes):
+            raise ValueError("the calibration is for another number of classes")
+        if self.checked and len(self.checked.backgrounds) != len(self.task.scored):
+            raise ValueError("the checked ranges are for another number of classes")
+        if any(Path(name).name != name for name in self.files):
+            raise ValueError("a file lies outside the bundle")
+        return self
+
+
+def _checksum(content: dict[str, object]) -> str:
+    return digest(json.dumps(content, sort_keys=True))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = manifest.model_dump(mode="json")
+    write_text(folder / MANIFEST, json.dumps(content | {"checksum": _checksum(content)}, indent=1))
+
+
+@dataclass
+class Bundle:
+    folder: Path
+    manifest: Manifest
+    _verified: set[str] = field(default_factory=set)
+
+    @classmethod
+    def open(cls, folder: Path | str | None = None) -> Self:
+        """The bundle at `folder`, else at `$MIL_MODEL`, else at `./model.mil`."""
+        folder = Path(folder or os.environ.get("MIL_MODEL") or "model.mil")
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise UsageError(
+                f"{folder}: no model bundle there; make one with `mil-export run/model.pt`, or give --model"
+            )
+        try:
+            content = dict(json.loads(path.read_bytes()))
+            require_version(content.get("format_version"), FORMAT_VERSION, path, ModelError)
+            if content.pop("checksum", None) != _checksum(content):
+                raise ModelError(f"{path}: damaged or edited since export; {REMEDY}")
+            return cls(folder, Manifest.model_validate(content))
+        except (ValueError, TypeError, ValidationError) as error:
+            raise ModelError(f"{path}: not a readable manifest; {REMEDY}") from error
+
+    @cached_property
+    def hash(self) -> str:
+        """Identifies everything that decides an answer."""
+        manifest = self.manifest
+        graphs = sorted(item for item in manifest.files.items() if ".onnx" in item[0])
+        deciding = {"task", "calibration", "summary", "checked", "recipe"}
+        return digest(graphs, manifest.model_dump_json(include=deciding, exclude_unset=True))  # unset: an older format
+
+    @property
+    def recipe(self) -> Recipe:
+        if self.manifest.recipe is None:
+            raise ModelError(
+                f"{self.folder} was trained on features of unknown recipe, so it scores feature files only; "
+                "state the recipe with `mil-export --encoder NAME --patch-um X --patch-px N`"
+            )
+        return self.manifest.recipe
+
+    def file(self, name: str) -> Path:
+        """The path of a member, once it and its external weights are known to be intact."""
+        if name not in self.manifest.files:
+            raise ModelError(f"{self.folder} holds no {name}; export it again")
+        for member in {name, f"{name}.data"} & self.manifest.files.keys() - self._verified:
+            path = self.folder / member
+            if not path.is_file() or file_sha256(path) != self.manifest.files[member]:
+                raise ModelError(f"{path}: missing or damaged; {REMEDY}")
+            self._verified.add(member)
+        return self.folder / name
+
+    def probes(self) -> tuple[Pixels, Floats, Floats]:
+        """Generated patches, their fp32 features, and the bag logits of those."""
+        with np.load(self.file(PROBES)) as stored:
+            return stored["patches"], stored["features"], stored["bag_logits"]

@@ -1,0 +1,80 @@
+"""From a head's logits to an answer: classes, calibration, and doubts. Training and scoring share this."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from mil_engine.core.records import Record
+
+
+class Task(Record):
+    classes: list[str] = Field(min_length=2)
+    has_negative: bool
+    """Whether `classes[0]` means "none of the others". Without that, the task is subtyping."""
+
+    @property
+    def scored(self) -> list[str]:
+        """The classes that have a patch score."""
+        return self.classes[self.has_negative :]
+
+    @property
+    def has_grades(self) -> bool:
+        """Whether there is a negative class and several others, which may differ in kind or only in amount."""
+        return self.has_negative and len(self.classes) > 2
+
+
+class Calibration(Record):
+    """probabilities = softmax(scale * logits + bias)"""
+
+    scale: float = Field(default=1.0, gt=0)
+    bias: list[float]
+    threshold: float | None = None
+    """If set, a slide is negative only when 1 - P(negative) is below this."""
+    target_sensitivity: float | None = None
+    margin: float = 0.1
+    """A probability this near to a threshold of one half needs review."""
+    slides: int = 0
+    """How many held-out slides it was fitted on; 0 if they were too few to count as a calibration."""
+
+    def probabilities(self, logits: NDArray[Any]) -> NDArray[np.float64]:
+        scaled = self.scale * logits.astype(np.float64) + self.bias
+        odds = np.exp(scaled - scaled.max(axis=-1, keepdims=True))
+        return np.asarray(odds / odds.sum(axis=-1, keepdims=True))
+
+    def decide(self, probabilities: NDArray[np.float64]) -> int:
+        if self.threshold is None:
+            return int(probabilities.argmax())
+        return 1 + int(probabilities[1:].argmax()) if 1 - probabilities[0] >= self.threshold else 0
+
+    def is_close(self, probabilities: NDArray[np.float64]) -> bool:
+        """Whether a small change in the probabilities would change the label."""
+        label = self.decide(probabilities)
+        if self.threshold is not None:
+            # The margin shrinks with a low threshold, or every clear negative would be near it.
+            if abs(1 - probabilities[0] - self.threshold) < 2 * self.margin * min(self.threshold, 1 - self.threshold):
+                return True
+            rivals = np.delete(probabilities, [0, label]) if label else probabilities[:0]
+        else:
+            rivals = np.delete(probabilities, label)
+        return bool(len(rivals) and probabilities[label] - rivals.max() < 2 * self.margin)
+
+
+class FeatureSummary(Record):
+    """The training patches' mean and spread, and how far a training slide's own mean lay from those."""
+
+    mean: list[float]
+    sd: list[float]
+    usual_distance: float
+    limit: float
+
+    @model_validator(mode="after")
+    def _same_width(self) -> Self:
+        if len(self.mean) != len(self.sd):
+            raise ValueError("mean and sd differ in length")
+        return self
+
+    def distance(self, slide_mean: NDArray[Any]) -> float:
+        """Root mean square, over features, of the slide's offset in standard deviations."""
+        return float(np.sqrt(np.mean(((slide_mean - self.mean) / self.sd) ** 2)))

@@ -1,0 +1,1 @@
+"""From an open slide to the pixels of its tissue patches."""

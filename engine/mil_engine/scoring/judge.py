@@ -1,0 +1,67 @@
+"""From the heads' outputs to a label, and the reasons to doubt it."""
+
+import numpy as np
+
+from mil_engine.backends.base import HeadOutputs
+from mil_engine.core.arrays import Floats
+from mil_engine.core.errors import BackendError, InputError
+from mil_engine.inputs.features.bag import Bag
+from mil_engine.model.bundle import Manifest
+from mil_engine.scoring.result import Quality
+
+PATCH_UM_SLACK = 0.1  # other tools state a nominal magnification
+
+
+def require_fit(bag: Bag, manifest: Manifest) -> list[str]:
+    """Refuse a feature file that the model cannot judge. Returns doubts about one that cannot be told."""
+    recipe, width = manifest.recipe, len(manifest.summary.mean)
+    remedy = "score the slide itself, or extract it with `--encoder` set to this bundle"
+    if bag.features.shape[1] != width:
+        raise InputError(f"it has {bag.features.shape[1]} features a patch, and the model takes {width}; {remedy}")
+    if recipe and bag.recipe and bag.recipe != recipe:
+        raise InputError(
+            f"its features are of another recipe than the model's ({bag.recipe.differences(recipe)}); {remedy}"
+        )
+    if recipe and bag.patch_um and abs(bag.patch_um / recipe.patch_um - 1) > PATCH_UM_SLACK:
+        raise InputError(f"its patches are {bag.patch_um:g} µm, and the model's {recipe.patch_um:g} µm; {remedy}")
+    if recipe and not bag.recipe and not manifest.recipe_stated:
+        return ["the file states no recipe, so its features may not be the model's kind"]
+    if bag.recipe and not recipe:
+        return ["the model's recipe is unknown, so these features may not be its kind"]
+    return []
+
+
+def judge(
+    heads: HeadOutputs,
+    manifest: Manifest,
+    doubts: list[str],
+    stain_depth: Floats | None,
+    marks_share: float | None,
+    damaged: int,
+) -> tuple[str, dict[str, float], Quality]:
+    """The label, the probabilities and the quality."""
+    if not all(np.isfinite(values).all() for values in vars(heads).values()):
+        raise BackendError("the model gave NaN or infinity; try --precision fp32")
+    calibration, summary, classes = manifest.calibration, manifest.summary, manifest.task.classes
+    probabilities = calibration.probabilities(heads.bag_logits[0])
+    distance = summary.distance(heads.feature_mean)
+    reasons = list(doubts)
+    if not calibration.slides:
+        reasons.append("the model is not calibrated, so its probabilities may be far too sure")
+    if distance > summary.limit:
+        reasons.append("unlike the training slides (another stain or organ, or blur)")
+    if manifest.checked:
+        reasons += manifest.checked.doubts(heads.patch_scores, stain_depth)
+    if calibration.is_close(probabilities):
+        reasons.append("the probability is near the threshold")
+    if damaged:
+        reasons.append(f"{damaged} damaged patches were left out")
+    quality = Quality(
+        needs_review=bool(reasons),
+        reasons=reasons,
+        distance=distance,
+        distance_limit=summary.limit,
+        marks_share=marks_share,
+        damaged_patches=damaged,
+    )
+    return classes[calibration.decide(probabilities)], dict(zip(classes, probabilities.tolist(), strict=True)), quality

@@ -1,0 +1,82 @@
+"""The one path from a slide to features, for training and for scoring alike."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mil_engine.backends.base import Encoder, Features, Progress
+from mil_engine.core import limits
+from mil_engine.core.errors import InputError
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.inputs.slides.base import SlideFile
+from mil_engine.inputs.slides.slide import SlideOptions, microns_per_pixel, open_slide
+from mil_engine.model.recipe import Recipe
+from mil_engine.patching.geometry import Grid, lay_grid
+from mil_engine.patching.overview import Overview, read_overview
+from mil_engine.patching.patches import Patches
+from mil_engine.patching.stain import Stain, measure_stain
+from mil_engine.patching.tissue import Tissue, find_tissue
+
+
+@dataclass(frozen=True)
+class Section:
+    """An open slide whose tissue has been found. Close `slide` when done."""
+
+    slide: SlideFile
+    mpp: float
+    grid: Grid
+    overview: Overview
+    tissue: Tissue
+    patches: Patches
+    stain: Stain | None
+
+
+@dataclass(frozen=True)
+class Encoded:
+    features: Features
+    layout: Layout
+    damaged: int
+    """Patches left out."""
+
+
+def open_section(path: Path, recipe: Recipe, options: SlideOptions, seconds: Seconds) -> Section:
+    with seconds.stage("open"):
+        slide = open_slide(path)
+    try:
+        mpp = microns_per_pixel(slide, options)
+        grid = lay_grid(slide.levels, mpp, recipe.patch_um, recipe.patch_px)
+        with seconds.stage("tissue"):
+            overview = read_overview(slide, grid, damage_allowed=options.max_damaged > 0)
+            tissue = find_tissue(overview, grid, recipe.tissue_rule)
+        cells = np.argwhere(tissue.kept)[:, ::-1]
+        if len(cells) > limits.PATCHES:
+            raise InputError(f"{len(cells):,} patches are over the limit of {limits.PATCHES:,}; check its µm/px")
+        with seconds.stage("open"):
+            tiles = slide.tiles(grid.level, grid.side)
+        patches, stain = Patches(tiles, cells * grid.side, grid.side, recipe.patch_px, recipe.resample), None
+        if recipe.stain != "none":
+            with seconds.stage("stain"):
+                stain = measure_stain(patches, overview, recipe.patch_um)
+            patches.curves = stain.curves()
+    except BaseException:
+        slide.close()
+        raise
+    return Section(slide, mpp, grid, overview.within(4096), tissue, patches, stain)
+
+
+def encode_section(section: Section, encoder: Encoder, options: SlideOptions, progress: Progress) -> Encoded:
+    patches, grid = section.patches, section.grid
+    features = encoder.encode(patches, progress)
+    coords = grid.level0(patches.corners // grid.side)
+    damaged = patches.damaged()
+    if damaged.mean() > options.max_damaged:
+        raise InputError(
+            f"{patches.describe_damage(grid.level)}, under {damaged.sum()} of {len(patches)} tissue patches; "
+            "copy or scan the slide again, or accept a share with --max-damaged"
+        )
+    if damaged.any():
+        features, coords = np.asarray(features)[~damaged], coords[~damaged]
+    layout = Layout(coords, round(grid.side_level0), section.mpp, origin=section.slide.origin)
+    return Encoded(features, layout, int(damaged.sum()))

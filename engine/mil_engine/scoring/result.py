@@ -1,0 +1,66 @@
+"""One slide's answer: the content of `result.json`."""
+
+import json
+from pathlib import Path
+from typing import Literal, Self
+
+from mil_engine.core.errors import UsageError
+from mil_engine.core.records import Record
+from mil_engine.core.storage import require_version
+
+FORMAT_VERSION = 1
+RESULT_FILE = "result.json"
+
+
+class Quality(Record):
+    needs_review: bool = False
+    reasons: list[str] = []
+    distance: float | None = None
+    """Of the slide's mean features from the training slides', in standard deviations."""
+    distance_limit: float | None = None
+    marks_share: float | None = None
+    """Patches left out as pen or coverslip edge, as a share of those and the tissue."""
+    damaged_patches: int = 0
+
+
+class Result(Record):
+    format_version: int = FORMAT_VERSION
+    slide_id: str
+    status: Literal["ok", "no_tissue", "error"]
+    message: str = ""
+    label: str | None = None
+    probabilities: dict[str, float] = {}
+    patches: int = 0
+    mpp: float | None = None
+    backend: str
+    device: str
+    precision: str
+    seconds: dict[str, float] = {}
+    quality: Quality = Quality()
+    model_hash: str
+    model_note: str = ""
+    input_hash: str = ""
+    """Of the file's size and time, and of the options. A rerun skips the slide while this and `model_hash` hold."""
+
+    @classmethod
+    def stored(cls, folder: Path) -> Self | None:
+        """The finished result in a slide's folder, if there is a readable one."""
+        path = folder / RESULT_FILE
+        try:
+            content = json.loads(path.read_bytes())
+            require_version(content["format_version"], FORMAT_VERSION, path, UsageError)
+            return cls.model_validate(content)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def as_line(self) -> str:
+        return json.dumps(self.model_dump())
+
+    def summary(self) -> str:
+        if self.label is None:
+            return f"{self.slide_id}: {self.status.replace('_', ' ')}: {self.message}"
+        review = f", needs review: {'; '.join(self.quality.reasons)}" if self.quality.needs_review else ""
+        return (
+            f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}), "
+            f"{self.patches} patches, {self.seconds.get('total', 0):.1f} s{review}"
+        )
