@@ -17,9 +17,9 @@ from PIL import Image
 
 from mil_engine.core.storage import write_text
 from mil_engine.outputs.text import csv_text
-from mil_train.encoders.choice import EncoderChoice
-from mil_train.encoders.load import load_encoder
-from mil_train.small_cnn import SIDE
+from mil_train.extraction.encoders.choice import EncoderChoice
+from mil_train.extraction.encoders.load import load_encoder
+from mil_train.network.small_cnn import SIDE
 
 BAG = 100
 COORDS = SIDE * np.stack(np.divmod(np.arange(BAG), 10), axis=1)

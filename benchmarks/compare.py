@@ -25,8 +25,8 @@ from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations
 from mil_train.evaluation.metrics import as_arrays, patch_figures, slide_figures
 from mil_train.evaluation.predict import predict
-from mil_train.extract import extract
-from mil_train.fit import fit
+from mil_train.extraction.extract import extract
+from mil_train.training.fit import fit
 from study import Study
 
 TUNING_PARTS = 3

@@ -163,10 +163,10 @@ def check_backends(report, bundle, asked, slide, patches):
 def check_torch(report, device, slide):
     import torch
 
-    from mil_train.encoders.cuda import torch_cuda_encoder
-    from mil_train.encoders.load import build_timm
-    from mil_train.encoders.network import PatchEncoder, fold_batch_norms
-    from mil_train.encoders.presets import PRESETS
+    from mil_train.extraction.encoders.cuda import torch_cuda_encoder
+    from mil_train.extraction.encoders.load import build_timm
+    from mil_train.extraction.encoders.network import PatchEncoder, fold_batch_norms
+    from mil_train.extraction.encoders.presets import PRESETS
 
     if not torch.cuda.is_available():
         report.add("PyTorch", "unusable", "it sees no GPU", "not run")

@@ -14,20 +14,20 @@ import torch
 from mil_engine.bench.measure import peak_megabytes
 from mil_engine.inputs.discover import Source
 from mil_engine.model.task import Task
-from mil_train.backbones import BACKBONES
+from mil_export.heads import export_head
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import Division
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
-from mil_train.ensemble import Blend, Ensemble
 from mil_train.evaluation.metrics import auc
 from mil_train.evaluation.predict import predict
-from mil_train.fit import fit
-from mil_train.graphs import export_head
-from mil_train.loop import Trainer
 from mil_train.methods.mixture import SharePrior
-from mil_train.model import Network
-from mil_train.scaling import ScaledBags
+from mil_train.network.backbones import BACKBONES
+from mil_train.network.ensemble import Blend, Ensemble
+from mil_train.network.model import Network
+from mil_train.training.fit import fit
+from mil_train.training.loop import Trainer
+from mil_train.training.scaling import ScaledBags
 
 PATCHES, WIDTH, LESION = 20_000, 1024, 20
 TASK = Task(classes=["normal", "tumor"], has_negative=True)

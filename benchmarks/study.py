@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from mil_train.config import merged, resolve
-from mil_train.encoders.choice import EncoderChoice
+from mil_train.extraction.encoders.choice import EncoderChoice
 
 
 class Row(BaseModel, extra="allow"):

@@ -24,16 +24,17 @@ from mil_engine.model.task import Calibration, FeatureSummary, Task
 from mil_engine.patching.patches import patches_of
 from mil_export import export
 from mil_export.checks import BAG_SIZES, check_encoder, check_head, failure
-from mil_train import graphs
-from mil_train.checkpoint import Checkpoint, Description
+from mil_export.heads import export_head
 from mil_train.config import ModelConfig
-from mil_train.encoders import load
-from mil_train.encoders.choice import EncoderChoice
-from mil_train.encoders.network import PatchEncoder
-from mil_train.encoders.presets import PRESETS
-from mil_train.encoders.probes import probe_patches
-from mil_train.ensemble import Blend, Ensemble
-from mil_train.model import Network
+from mil_train.extraction import tracing
+from mil_train.extraction.encoders import load
+from mil_train.extraction.encoders.choice import EncoderChoice
+from mil_train.extraction.encoders.network import PatchEncoder
+from mil_train.extraction.encoders.presets import PRESETS
+from mil_train.extraction.encoders.probes import probe_patches
+from mil_train.network.checkpoint import Checkpoint, Description
+from mil_train.network.ensemble import Blend, Ensemble
+from mil_train.network.model import Network
 
 BINARY, SUBTYPES = (
     Task(classes=["normal", "tumor"], has_negative=True),
@@ -74,7 +75,7 @@ def untrained(backbone, task, features=24, **settings):
 )
 def test_each_backbone_exports_matches_and_builds(tmp_path, backbone, task, settings):
     checkpoint, path = untrained(backbone, task, **settings), tmp_path / "head.onnx"
-    graphs.export_head(checkpoint.ensemble, 24, path)
+    export_head(checkpoint.ensemble, 24, path)
     assert not failure(check_head(checkpoint, path, (*BAG_SIZES, 50_000)))
     out = OrtHeads(path).run(np.random.default_rng(0).random((7, 24), np.float32))
     assert (out.bag_logits.shape, out.patch_scores.shape) == ((1, len(task.classes)), (7, len(task.scored)))
@@ -84,7 +85,7 @@ def test_each_backbone_exports_matches_and_builds(tmp_path, backbone, task, sett
 
 def test_a_cnn_projection_exports(tmp_path):
     checkpoint, path = untrained("abmil", BINARY, 3072, projection="cnn", encoder="led"), tmp_path / "head.onnx"
-    graphs.export_head(checkpoint.ensemble, 3072, path)
+    export_head(checkpoint.ensemble, 3072, path)
     assert not failure(check_head(checkpoint, path, BAG_SIZES))
 
 
@@ -112,7 +113,7 @@ def test_a_mismatch_writes_nothing_and_keeps_the_old_bundle(tmp_path, monkeypatc
     before = Bundle.open(out).hash
     with monkeypatch.context() as broken:
         wrong = untrained("maxpool", BINARY).ensemble
-        broken.setattr(export, "export_head", lambda _, width, path: graphs.export_head(wrong, width, path))
+        broken.setattr(export, "export_head", lambda _, width, path: export_head(wrong, width, path))
         assert "nothing was written" in cli("mil-export", tmp_path / "model.pt", "--out", out, status=1).stderr
     assert Bundle.open(out).hash == before
     untrained("maxpool", BINARY).save(tmp_path / "model.pt")
@@ -155,8 +156,8 @@ def test_a_real_vit_matches_its_library_exports_with_external_weights_and_builds
     ) / torch.tensor(recipe.std)[:, None, None]
     with torch.no_grad():
         expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(images).pooler_output.numpy()
-    monkeypatch.setattr(graphs, "INLINE_BYTES", 1000)
-    graphs.export_encoder(network, 112, tmp_path / "encoder.onnx")
+    monkeypatch.setattr(tracing, "INLINE_BYTES", 1000)
+    tracing.export_encoder(network, 112, tmp_path / "encoder.onnx")
     assert (tmp_path / "encoder.onnx.data").stat().st_size > 80e6
     assert np.abs(OrtEncoder(tmp_path / "encoder.onnx").encode(patches_of(probes)) - expected).max() < 1e-3
     assert len(tensorrt.build_engine(tmp_path / "encoder.onnx", 64, 256, None)) > 80e6
@@ -184,10 +185,10 @@ def test_gated_presets_have_their_published_size_and_export(tmp_path, name, mill
     probes = probe_patches(preset.patch_px)[:2]
     expected = network(torch.from_numpy(probes)).numpy()
     assert expected.shape == (2, width)
-    graphs.export_encoder(network, preset.patch_px, tmp_path / "encoder.onnx")
+    tracing.export_encoder(network, preset.patch_px, tmp_path / "encoder.onnx")
     assert not failure([check_encoder(tmp_path / "encoder.onnx", probes, expected, "fp32")])
     if name == "virchow2":  # registers, SwiGLU and both poolings: the family's hardest
-        graphs.export_encoder(network.in_precision("bf16"), preset.patch_px, tmp_path / "bf16.onnx")
+        tracing.export_encoder(network.in_precision("bf16"), preset.patch_px, tmp_path / "bf16.onnx")
         assert len(tensorrt.build_engine(tmp_path / "bf16.onnx", 64, 256, None)) > 10e6
 
 

@@ -17,10 +17,10 @@ from mil_export.int8.graph import Graph
 from mil_export.int8.placement import Placement
 from mil_export.int8.quantise import quantise
 from mil_export.int8.rounding import BLOCK, round_with_feedback
-from mil_train import graphs
-from mil_train.encoders.network import PatchEncoder
-from mil_train.encoders.presets import Preset
-from mil_train.encoders.probes import probe_patches
+from mil_train.extraction import tracing
+from mil_train.extraction.encoders.network import PatchEncoder
+from mil_train.extraction.encoders.presets import Preset
+from mil_train.extraction.encoders.probes import probe_patches
 
 SIDE = 64
 PATCHES = np.stack([part for probe in probe_patches(2 * SIDE) for part in (probe[:SIDE, :SIDE], probe[SIDE:, SIDE:])])
@@ -48,8 +48,8 @@ def exact(tmp_path_factory):
                 module.weight.uniform_(0.1, 2)
                 module.bias.normal_(0, 0.2)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(graphs, "INLINE_BYTES", 1000)
-            graphs.export_encoder(PatchEncoder(body, Preset("", name, "", "mean")).eval(), SIDE, folder / name)
+            patch.setattr(tracing, "INLINE_BYTES", 1000)
+            tracing.export_encoder(PatchEncoder(body, Preset("", name, "", "mean")).eval(), SIDE, folder / name)
     return folder
 
 

@@ -9,19 +9,19 @@ from scipy.special import expit, log_softmax, logit, softmax
 
 from mil_engine.inputs.discover import Source
 from mil_engine.model.task import Task
-from mil_train.backbones import BACKBONES
-from mil_train.backbones.base import BagOutput
-from mil_train.backbones.transmil import NystromAttention, pseudo_inverse
 from mil_train.cohort.slides import Slide
 from mil_train.config import C2AugConfig, CrocoConfig, ModelConfig, resolve
 from mil_train.methods import mixture
 from mil_train.methods.base import follow
-from mil_train.methods.contrast import BagLoss, GroupLoss, Projections
-from mil_train.methods.croco import Croco
-from mil_train.methods.croco_mixture import MixtureCroco
-from mil_train.methods.cross_bag import CrossBag, visible_views
-from mil_train.methods.donors import Donors
-from mil_train.model import Network
+from mil_train.methods.c2aug.contrast import BagLoss, GroupLoss, Projections
+from mil_train.methods.c2aug.cross_bag import CrossBag, visible_views
+from mil_train.methods.c2aug.donors import Donors
+from mil_train.methods.croco.default import MixtureCroco
+from mil_train.methods.croco.paper import Croco
+from mil_train.network.backbones import BACKBONES
+from mil_train.network.backbones.base import BagOutput
+from mil_train.network.backbones.transmil import NystromAttention, pseudo_inverse
+from mil_train.network.model import Network
 
 TASK, WIDTH = Task(classes=["normal", "tumor"], has_negative=True), 8
 PRIOR = mixture.SharePrior()
@@ -237,8 +237,8 @@ def test_nystrom_attention_is_exact_with_a_landmark_for_each_token(monkeypatch):
     matrix = (4 * torch.eye(16) + torch.randn(1, 16, 16) / 4).softmax(2)
     assert numpy(pseudo_inverse(matrix)) == pytest.approx(np.linalg.inv(numpy(matrix)), abs=1e-3)
 
-    monkeypatch.setattr("mil_train.backbones.transmil.pseudo_inverse", torch.linalg.inv)
-    monkeypatch.setattr("mil_train.backbones.transmil.LANDMARKS", 6)
+    monkeypatch.setattr("mil_train.network.backbones.transmil.pseudo_inverse", torch.linalg.inv)
+    monkeypatch.setattr("mil_train.network.backbones.transmil.LANDMARKS", 6)
     layer, x = NystromAttention(WIDTH).double(), torch.randn(6, WIDTH).double()
     q, k, _ = np.split(numpy(layer.qkv(layer.norm(x))), 3, axis=1)
     assert numpy(layer(x)[1][0]) == pytest.approx(softmax(k @ q[0] / np.sqrt(WIDTH)), abs=1e-6)

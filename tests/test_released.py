@@ -13,8 +13,8 @@ from mil_engine.backends.ort import OrtHeads
 from mil_engine.inputs.features.files import written_from
 from mil_engine.scoring.result import Result
 from mil_export.checks import typical_bag
-from mil_train.checkpoint import Checkpoint
 from mil_train.config import resolve
+from mil_train.network.checkpoint import Checkpoint
 
 
 @pytest.fixture

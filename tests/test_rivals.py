@@ -14,7 +14,7 @@ from mil_train.cohort.slides import Slide
 from mil_train.config import ModelConfig, RivalsConfig
 from mil_train.methods.mixture import SharePrior
 from mil_train.methods.rivals import AUGMENTING, SEMI_SUPERVISED
-from mil_train.model import Network
+from mil_train.network.model import Network
 
 WIDTH = 8
 # Slides 0 and 1 are of one patient. Slides 5 and 6 are the negative ones.

@@ -11,13 +11,13 @@ from mil_engine.inputs.features.bag import Bag, Layout, Twins
 from mil_engine.inputs.features.files import write_features
 from mil_engine.model.checked import Checked, background
 from mil_engine.model.task import Task
-from mil_train import fit as fitting
-from mil_train.calibrate import calibrate, weigh_votes
-from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import divide
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
+from mil_train.network.checkpoint import Checkpoint
+from mil_train.training import fit as fitting
+from mil_train.training.calibrate import calibrate, weigh_votes
 
 BINARY = Task(classes=["normal", "tumor"], has_negative=True)
 WIDTH = 24

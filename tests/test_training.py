@@ -14,10 +14,6 @@ from mil_engine.core.errors import CohortError
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.model.task import Task
-from mil_train import loop
-from mil_train.backbones import BACKBONES
-from mil_train.calibrate import calibrate
-from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.sheet import Sheets, read_sheets
 from mil_train.cohort.slides import find_task, join
 from mil_train.cohort.splits import hide_labels
@@ -25,7 +21,11 @@ from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
 from mil_train.evaluation import annotations, metrics
 from mil_train.evaluation.predict import predict
-from mil_train.fit import fit
+from mil_train.network.backbones import BACKBONES
+from mil_train.network.checkpoint import Checkpoint
+from mil_train.training import loop
+from mil_train.training.calibrate import calibrate
+from mil_train.training.fit import fit
 
 BINARY = Task(classes=["normal", "tumor"], has_negative=True)
 
@@ -58,7 +58,7 @@ def train(method, folder, out, *more):
     ],
 )
 def test_each_method_and_backbone_learns(tmp_path, monkeypatch, method, backbone, classes, settings):
-    monkeypatch.setattr("mil_train.backbones.transmil.LANDMARKS", 8)
+    monkeypatch.setattr("mil_train.network.backbones.transmil.LANDMARKS", 8)
     write_bags(tmp_path, 30, classes, test=18)
     slides, task = cohort(tmp_path)
     schedule = {"members": 1, "epochs": 1, "min_steps": 200, "learning_rate": 0.005}

@@ -23,12 +23,12 @@ from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import deal, hold_out
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
-from mil_train.encoders.choice import EncoderChoice
 from mil_train.evaluation.metrics import as_arrays, patch_figures, slide_figures
 from mil_train.evaluation.predict import predict
-from mil_train.extract import Extractor
-from mil_train.fit import fit
-from mil_train.twins import encode_twins
+from mil_train.extraction.encoders.choice import EncoderChoice
+from mil_train.extraction.extract import Extractor
+from mil_train.extraction.twins import encode_twins
+from mil_train.training.fit import fit
 from robustness.cohorts import BIN, GLAS_PATCHES, cohort, command
 
 SIZES = {"100 to 400": ((100, 400), 240), "50": ((50, 50), 240), "1,000": ((1000, 1000), 96)}

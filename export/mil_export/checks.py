@@ -20,7 +20,7 @@ from mil_engine.model.bundle import Bundle, Check
 from mil_engine.model.parity import FEATURE_LIMITS, PROBABILITY_LIMITS, feature_error
 from mil_engine.patching.patches import patches_of
 from mil_engine.scoring.pipeline import encode_section, open_section
-from mil_train.checkpoint import Checkpoint
+from mil_train.network.checkpoint import Checkpoint
 
 BAG_SIZES = (1, 2, 3, 255, 256, 257, 1025)
 HEAD_LIMIT = 1e-3

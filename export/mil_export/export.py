@@ -20,14 +20,15 @@ from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.model.bundle import HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file, write_manifest
 from mil_engine.model.recipe import Recipe
 from mil_export.checks import check_encoder, check_features, check_head, check_slides, failure, require, typical_bag
+from mil_export.heads import export_head
 from mil_export.int8.quantise import quantise
 from mil_export.int8.sample import sample_patches
-from mil_train.checkpoint import Checkpoint
-from mil_train.encoders.choice import EncoderChoice
-from mil_train.encoders.load import load_encoder
-from mil_train.encoders.network import PatchEncoder
-from mil_train.encoders.probes import COUNT, probe_patches
-from mil_train.graphs import export_encoder, export_head
+from mil_train.extraction.encoders.choice import EncoderChoice
+from mil_train.extraction.encoders.load import load_encoder
+from mil_train.extraction.encoders.network import PatchEncoder
+from mil_train.extraction.encoders.probes import COUNT, probe_patches
+from mil_train.extraction.tracing import export_encoder
+from mil_train.network.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from mil_engine import SlideOptions
     from mil_engine.inputs.discover import Source
     from mil_train.cohort.sheet import Sheets
-    from mil_train.encoders.choice import EncoderChoice
     from mil_train.evaluation.annotations import Annotations
+    from mil_train.extraction.encoders.choice import EncoderChoice
 
 METHODS = {
     "baseline": "Train a plain MIL model on the labelled slides.",
@@ -27,7 +27,7 @@ METHODS = {
 
 encoder_options = shared.group(
     "encoder",
-    shared.late("mil_train.encoders.choice:EncoderChoice"),
+    shared.late("mil_train.extraction.encoders.choice:EncoderChoice"),
     (
         ["--encoder", "name"],
         {"default": "resnet50", "show_default": True, "help": "A preset, timm:NAME, hf-hub:ID or a bundle."},
@@ -90,7 +90,7 @@ def _extract(
     sources: Sequence[Source], out: Path, encoder: EncoderChoice, options: SlideOptions, ray_address: str | None
 ) -> int:
     """Returns the number of slides that failed."""
-    from mil_train.extract import extract
+    from mil_train.extraction.extract import extract
 
     failures = 0
     with progress_bar("Patches") as progress:
@@ -185,7 +185,7 @@ def _train(
         found = find_slides([slides])
         listed = [source for _, source in match_files(rows, found)]
         if config.target_sensitivity:
-            from mil_train.fit import plan
+            from mil_train.training.fit import plan
 
             plan([slide for slide in join(rows, found, task) if slide.split != "test"], task, config)
         if failures := _extract(listed, features, encoder, options, ray_address):

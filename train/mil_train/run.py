@@ -16,20 +16,20 @@ from mil_engine.core.errors import CohortError
 from mil_engine.core.storage import write_text
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.outputs.text import csv_text
-from mil_train.calibrate import MIN_SLIDES
-from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.sheet import Sheets, read_sheets
 from mil_train.cohort.slides import Slide, describe, find_task, join
 from mil_train.cohort.splits import hide_labels, why_few_held_out
 from mil_train.cohort.store import BagStore, require_same
 from mil_train.config import Config, TrainingConfig
 from mil_train.evaluation.annotations import Annotations
+from mil_train.evaluation.folds import Folds
 from mil_train.evaluation.metrics import all_metrics, as_arrays, slide_figures
 from mil_train.evaluation.predict import Prediction, predict
 from mil_train.evaluation.report import report
-from mil_train.fit import Fitted, fit, plan
-from mil_train.folds import Folds
-from mil_train.loop import History
+from mil_train.network.checkpoint import Checkpoint
+from mil_train.training.calibrate import MIN_SLIDES
+from mil_train.training.fit import Fitted, fit, plan
+from mil_train.training.loop import History
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.model.recipe import Recipe
 from mil_engine.patching.reader import read_batches
 from mil_engine.scoring.pipeline import open_section
-from mil_train.encoders.probes import probe_patches
+from mil_train.extraction.encoders.probes import probe_patches
 
 PIXELS = 96 * 224**2  # the fit holds a few layers' outputs for all of them at once
 FEWEST, MOST = 16, 512

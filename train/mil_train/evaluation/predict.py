@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from mil_engine.core.arrays import Floats, Mask
 from mil_engine.core.errors import CohortError
-from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.sheet import key
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.store import BagStore
-from mil_train.ensemble import Ensemble
 from mil_train.evaluation.annotations import Annotations
-from mil_train.scaling import training_device
+from mil_train.network.checkpoint import Checkpoint
+from mil_train.network.ensemble import Ensemble
+from mil_train.training.scaling import training_device
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from sklearn.metrics import roc_curve
 
 from mil_engine.core.arrays import Floats
 from mil_engine.outputs.text import render
-from mil_train.checkpoint import Checkpoint
 from mil_train.cohort.store import BagStore
 from mil_train.evaluation.metrics import as_arrays, confusion
 from mil_train.evaluation.predict import Prediction
-from mil_train.loop import History
+from mil_train.network.checkpoint import Checkpoint
+from mil_train.training.loop import History
 
 TSNE_POINTS = 600
 CALIBRATION_BINS = 8

@@ -1,16 +1,16 @@
-"""Training methods. Each turns a step's bags into a loss, for the one loop in `mil_train.loop`."""
+"""Training methods. Each turns a step's bags into a loss, for the one loop in `mil_train.training.loop`."""
 
 from mil_engine.core.errors import CohortError
 from mil_train.cohort.splits import Division
 from mil_train.config import Config
 from mil_train.methods.base import Method
-from mil_train.methods.c2aug import C2Aug
-from mil_train.methods.croco import Croco
-from mil_train.methods.croco_mixture import MixtureCroco
+from mil_train.methods.c2aug.method import C2Aug
+from mil_train.methods.croco.default import MixtureCroco
+from mil_train.methods.croco.paper import Croco
 from mil_train.methods.mixture import SharePrior
 from mil_train.methods.rivals import AUGMENTING, SEMI_SUPERVISED
 from mil_train.methods.rivals.mixing import ReadBags
-from mil_train.model import Network
+from mil_train.network.model import Network
 
 
 def build_method(network: Network, config: Config, division: Division, share: SharePrior, read: ReadBags) -> Method:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
-from mil_train.backbones.base import BagOutput
 from mil_train.cohort.slides import Slide
 from mil_train.methods.mixture import SharePrior, patch_targets, patch_weights
-from mil_train.model import Branches, Network
+from mil_train.network.backbones.base import BagOutput
+from mil_train.network.model import Branches, Network
 
 PREVALENCE_RATE = 0.01
 MIN_PREVALENCE = 1e-4

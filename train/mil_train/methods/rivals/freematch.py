@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, one_hot
 from mil_train.config import RivalsConfig
 from mil_train.methods.mixture import SharePrior
 from mil_train.methods.rivals.views import TwoViews
-from mil_train.model import Network
+from mil_train.network.model import Network
 
 RATE = 0.01  # 1 - λ
 BATCH = 32

@@ -9,7 +9,7 @@ from mil_train.cohort.slides import Slide
 from mil_train.config import RivalsConfig
 from mil_train.methods.base import Method, ramp
 from mil_train.methods.mixture import SharePrior
-from mil_train.model import Network
+from mil_train.network.model import Network
 
 ReadBags = Callable[[Sequence[Slide]], Iterator[tuple[Slide, Tensor]]]
 

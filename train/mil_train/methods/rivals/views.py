@@ -7,7 +7,7 @@ from torch.nn.functional import dropout
 from mil_train.config import RivalsConfig
 from mil_train.methods.base import Method, ramp
 from mil_train.methods.mixture import SharePrior
-from mil_train.model import Network
+from mil_train.network.model import Network
 
 
 class TwoViews(Method):

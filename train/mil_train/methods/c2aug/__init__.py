@@ -1,0 +1,1 @@
+"""C²Aug: cross-bag augmentation and contrastive losses."""

@@ -1,0 +1,1 @@
+"""CroCo: two branches that teach each other."""

@@ -1,0 +1,1 @@
+"""The networks, their ensemble and its checkpoint."""

@@ -1,0 +1,157 @@
+"""From training slides to a calibrated ensemble."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+
+from mil_engine.backends.base import Progress, no_progress
+from mil_engine.core.arrays import Floats
+from mil_engine.core.errors import CohortError
+from mil_engine.core.storage import digest
+from mil_engine.inputs.features.bag import SHIFTS
+from mil_engine.model.checked import Checked, background
+from mil_engine.model.task import Task
+from mil_train.cohort.slides import Slide
+from mil_train.cohort.splits import Division, divide, why_few_held_out
+from mil_train.cohort.store import BagStore
+from mil_train.config import Config
+from mil_train.methods.mixture import SharePrior
+from mil_train.network.checkpoint import Checkpoint, Description
+from mil_train.network.ensemble import Blend, Ensemble, vote_priors
+from mil_train.network.model import Network
+from mil_train.training.calibrate import calibrate, require_sensitivity, spread, weigh_votes
+from mil_train.training.loop import History, Trainer
+from mil_train.training.regression import Regression, fit_regressions, lesion_share
+from mil_train.training.scaling import ScaledBags
+
+LARGE_LESION = 0.15  # above this share, a slide's one label teaches a projection as much as its patches' guessed ones
+
+
+@dataclass(frozen=True)
+class Fitted:
+    checkpoint: Checkpoint
+    histories: list[History]
+    validation: dict[Slide, Floats]
+    """Each validation slide's logits, from the members that did not train on it."""
+    stopped_early: bool
+    influence: dict[str, float]
+    """Each vote's share in the spread of the slides' logits; empty if the votes were not weighed."""
+
+
+def _holds_out(divisions: Sequence[Division], task: Task) -> bool:
+    return len({slide.label for each in divisions for slide in each.validation}) == len(task.classes)
+
+
+def plan(slides: Sequence[Slide], task: Task, config: Config) -> list[Division]:
+    """Each member's division. Refuses what the slides cannot support, and needs no features for that."""
+    divisions = divide(slides, task, config)
+    if config.target_sensitivity:
+        if not task.has_negative:
+            raise CohortError("--target-sensitivity needs a negative class; give --negative-class")
+        if not _holds_out(divisions, task):
+            raise CohortError(f"--target-sensitivity needs held-out slides. {why_few_held_out(slides, task, config)}")
+        positives = {slide.patient for each in divisions for slide in each.validation if slide.label}
+        require_sensitivity(config.target_sensitivity, len(positives))
+    return divisions
+
+
+def _blend(bags: ScaledBags, slides: Sequence[Slide], task: Task, regressions: Sequence[Regression]) -> Blend:
+    """With the weights still to be fitted."""
+    blend = Blend(bags.store.width, task).to(bags.device).requires_grad_(False)
+    blend.cuts *= math.log(median(bags.store.moments[slide.source].count for slide in slides))
+    blend.regression.weight.copy_(torch.stack([each.weight for each in regressions]).mean(0))
+    blend.regression.bias.copy_(torch.stack([each.bias for each in regressions]).mean(0))
+    return blend
+
+
+def _judged(
+    store: BagStore, slides: Sequence[Slide], network: Network, regression: Regression, blend: Blend | None
+) -> list[tuple[Slide, Floats, Floats]]:
+    """Each slide with one member's votes [V, classes], and the background of its patch scores [K]."""
+    found = []
+    for slide, features in store.tensors(slides, network.mean.device):
+        out = network.on_raw(features)
+        votes = network.class_logits(out)
+        if blend:
+            votes = torch.cat([blend.network_votes(network, out), regression(features.mean(0, keepdim=True))])
+        found.append((slide, votes.cpu().numpy(), background(network.patch_logits(out).sigmoid().cpu().numpy())))
+    return found
+
+
+def _checked(store: BagStore, slides: Sequence[Slide], backgrounds: Sequence[Floats], config: Config) -> Checked:
+    known = [store.moments[slide.source] for slide in slides]
+    shifts = sorted({shift for each in known for shift in each.shifts}) if config.model.damping else []
+    depths = [each.stain_depth for each in known if each.stain_depth is not None]
+    return Checked.around([each.count for each in known], backgrounds, depths, [SHIFTS[shift] for shift in shifts])
+
+
+def fit(
+    store: BagStore,
+    slides: Sequence[Slide],
+    task: Task,
+    config: Config,
+    states: Path | None = None,
+    progress: Progress = no_progress,
+) -> Fitted:
+    """Train on `slides`, which hold no test row. Unfinished work is kept in the folder `states`."""
+    divisions = plan(slides, task, config)
+    first = divisions[0]
+    used = [*first.labelled, *first.unlabelled, *first.validation]
+    summary = store.summary(used)
+    bags = ScaledBags(store, used, summary, config)
+    regressions = fit_regressions(bags, divisions)
+    share = SharePrior.around(lesion_share(bags, divisions, regressions) if task.has_negative else 0)
+    if config.model.encoder == "auto":
+        apart = share.usual > LARGE_LESION or task.has_grades  # the patch branch does not learn to tell grades apart
+        model = config.model.model_copy(update={"encoder": "separate" if apart else "led"})
+        config = config.model_copy(update={"model": model})
+    blend = _blend(bags, first.labelled, task, regressions) if config.model.patch_vote == "auto" else None
+
+    # With too few patients to hold out each class, the training slides at least place the threshold between them.
+    held_out = _holds_out(divisions, task)
+    members, histories = [], []
+    judged: dict[Slide, list[tuple[Floats, Floats]]] = {}
+    for index, (division, regression) in enumerate(zip(divisions, regressions, strict=True)):
+        identity = digest(config, division, index, [slide.source.fingerprint() for slide in slides])
+        trainer = Trainer(bags, division, task, share, config, f"member {index}")
+        network = trainer.train(
+            states and states / f"{identity[:32]}.pt",
+            lambda done, total, index=index: progress(index * total + done, len(divisions) * total),  # type: ignore[misc]
+        )
+        bags.fold_into(network)
+        those = division.validation if held_out else division.labelled
+        for slide, votes, level in _judged(store, those, network, regression, blend):
+            judged.setdefault(slide, []).append((votes, level))
+        members.append(network)
+        histories.append(trainer.history)
+
+    labels = np.array([slide.label for slide in judged], np.int64)
+    votes, backgrounds = (
+        np.array([np.mean([each[part] for each in found], axis=0) for found in judged.values()]) for part in (0, 1)
+    )
+    logits, influence = votes[:, 0], {}
+    if blend:
+        priors = vote_priors(task)
+        weights = weigh_votes(votes, list(priors.values()), labels, task).astype(np.float32)
+        blend.weights.copy_(torch.from_numpy(weights))
+        logits, reach = (weights * votes).sum(1), spread(weights * votes)
+        influence = dict(zip(priors, (reach / reach.sum()).tolist(), strict=True))
+    calibration = calibrate(logits, labels, task, config.target_sensitivity)
+    about = Description(
+        method=config.method,
+        backbone=config.backbone,
+        model=config.model,
+        task=task,
+        calibration=calibration if held_out else calibration.model_copy(update={"slides": 0}),
+        summary=summary,
+        recipe=store.recipe,
+        checked=_checked(store, list(judged), list(backgrounds), config),
+    )
+    validation = dict(zip(judged, logits, strict=True)) if held_out else {}
+    checkpoint = Checkpoint(about, Ensemble(members, blend).cpu().eval())
+    return Fitted(checkpoint, histories, validation, first.stops_early, influence)

@@ -1,0 +1,75 @@
+"""The features as training sees them: standardised, and damped along the directions that stain and focus move them."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mil_engine.inputs.discover import Source
+from mil_engine.model.task import FeatureSummary
+from mil_train.cohort.slides import Slide
+from mil_train.cohort.store import BagStore
+from mil_train.config import Config
+from mil_train.network.model import Network
+
+DAMPED_DIRECTIONS = 256
+
+
+def training_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class ScaledBags:
+    """A patch x becomes z - z V Vᵀ, with z = (x - mean) / sd and V the `damping` [D, k]. Without twins, k is 0.
+
+    A direction in which twins differ with variance v shrinks by √(1 + strength · v). Under weight decay, that
+    charges a network for whatever part of its score another scanner would move.
+    """
+
+    def __init__(self, store: BagStore, slides: Sequence[Slide], summary: FeatureSummary, config: Config) -> None:
+        self.store, self.device = store, training_device()
+        self.mean, self.sd = torch.tensor(summary.mean), torch.tensor(summary.sd)
+        self.damping = torch.zeros(store.width, 0)
+        if config.model.damping and (twinned := [slide for slide in slides if store.moments[slide.source].shifts]):
+            self._fit_damping(twinned, config.model.damping)
+        self.mean, self.sd, self.damping = (each.to(self.device) for each in (self.mean, self.sd, self.damping))
+        self._kept: dict[Source, Tensor] = {}
+        self._room = config.training.cache_gb * 1e9 / 2
+
+    def _fit_damping(self, slides: Sequence[Slide], strength: float) -> None:
+        moved, count = torch.zeros(self.store.width, self.store.width), 0
+        for _, bag in self.store.bags(slides):
+            assert bag.twins
+            moves = torch.from_numpy(bag.twins.features - bag.features[bag.twins.rows]) / self.sd
+            moved.addmm_(moves.T, moves)
+            count += len(moves)
+        variances, directions = (part[..., -DAMPED_DIRECTIONS:] for part in torch.linalg.eigh(moved / count))
+        kept = (1 + strength * variances.clamp(min=0)).rsqrt()
+        self.damping = directions * (1 - kept).sqrt()
+
+    def damp(self, rows: Tensor) -> Tensor:
+        return rows.addmm(rows @ self.damping, self.damping.T, alpha=-1) if self.damping.numel() else rows
+
+    def scale(self, features: Tensor) -> Tensor:
+        return self.damp((features - self.mean).div_(self.sd))
+
+    def read(self, slides: Sequence[Slide]) -> Iterator[tuple[Slide, Tensor]]:
+        """Scaled bags [N, D], which the caller must not change in place."""
+        ready = dict(self._kept)
+        unread = self.store.tensors([slide for slide in slides if slide.source not in ready], self.device)
+        for slide in slides:
+            features = None if slide.source in ready else next(unread)[1]
+            if (x := self._kept.get(slide.source)) is None:
+                assert features is not None
+                x = self.scale(features)
+                if x.nbytes <= self._room:
+                    self._kept[slide.source], self._room = x, self._room - x.nbytes
+            yield slide, x
+
+    @torch.no_grad()
+    def fold_into(self, network: Network) -> None:
+        """Make a network that was trained on these bags take raw features, at no cost to scoring."""
+        network.mean, network.sd = self.mean, self.sd
+        for layer in (network.project, network.project_patch):
+            if isinstance(layer, nn.Linear):
+                layer.weight.copy_(self.damp(layer.weight))
