@@ -110,6 +110,13 @@ def test_the_threshold_ignores_how_many_of_each_class_were_collected(rng):
         )
 
 
+@pytest.mark.parametrize(("positives", "score", "label"), [([3, 4, 9, 20, 30], 0.7, 1), ([19, 20, 20, 21, 22], 5, 0)])
+def test_a_few_scattered_positives_lower_the_threshold(positives, score, label):
+    scores, labels = np.r_[np.linspace(-1, 1, 40), positives], np.repeat([0, 1], [40, 5])
+    calibration = calibrate(np.c_[0 * scores, scores], labels, BINARY, None)
+    assert calibration.decide(calibration.probabilities(np.array([0, score]))) == label
+
+
 def test_negative_needs_half_of_the_probability(rng):
     task, labels = Task(classes=["negative", "itc", "macro", "micro"], has_negative=True), np.arange(400) % 4
     calibration = calibrate(rng.normal(np.eye(4)[labels]), labels, task, None)

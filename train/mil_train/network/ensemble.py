@@ -9,7 +9,7 @@ from mil_engine.model.task import Task
 from mil_train.network.model import Branches, Network
 
 LEAST_SHARE = 1e-7
-# Of the log of the training slides' usual size. At 1, one patch can decide a slide of that size, and no larger one.
+# In log likelihood ratio, as shares of log N for the training slides' usual N: a clear patch outweighs N plain ones.
 CUTS = (0.5, 1.0)
 
 

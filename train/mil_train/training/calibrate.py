@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize
-from scipy.special import log_softmax
+from scipy.special import log_softmax, logsumexp
 
 from mil_engine.core.arrays import Floats, Ints
 from mil_engine.core.errors import CohortError
@@ -75,6 +75,19 @@ def require_sensitivity(target: float, positives: int) -> None:
         )
 
 
+def _allowing_for_smaller_lesions(calibration: Calibration, logits: Floats, labels: Ints) -> Calibration:
+    """A handful of positive slides seldom shows how low the next one can score.
+
+    So the threshold comes down to one predictive sd under their mean, as far as the negative slides' upper quartile.
+    """
+    scaled = calibration.scale * logits + calibration.bias
+    odds = logsumexp(scaled[:, 1:], axis=1) - scaled[:, 0]
+    positive = odds[labels > 0]
+    low = positive.mean() - positive.std(ddof=1) * math.sqrt(1 + 1 / len(positive))
+    shift = min(0, max(low, np.quantile(odds[labels == 0], 0.75)))
+    return calibration.model_copy(update={"bias": [calibration.bias[0] + float(shift), *calibration.bias[1:]]})
+
+
 def calibrate(logits: Floats, labels: Ints, task: Task, target_sensitivity: float | None) -> Calibration:
     """A temperature and a bias per class, by maximum likelihood. `labels` holds every class."""
     centre = logits.mean(0, dtype=np.float64)
@@ -92,7 +105,8 @@ def calibrate(logits: Floats, labels: Ints, task: Task, target_sensitivity: floa
         slides=len(labels) if np.bincount(labels).min() >= MIN_SLIDES else 0,
     )
     if not target_sensitivity:
-        return calibration
+        few = task.has_negative and 1 < np.count_nonzero(labels) < MIN_SLIDES
+        return _allowing_for_smaller_lesions(calibration, logits, labels) if few else calibration
     positives = np.sort(1 - calibration.probabilities(logits[labels > 0])[:, 0])
     require_sensitivity(target_sensitivity, len(positives))
     threshold = positives[math.floor((1 - target_sensitivity) * (len(positives) + 1) + 1e-9) - 1]
