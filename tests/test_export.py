@@ -128,7 +128,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(lab, tmp_path):
     content = bytearray(lab.checkpoint.read_bytes())
     content[len(content) // 2] ^= 1
     (tmp_path / "damaged.pt").write_bytes(content)
-    torch.save(torch.load(lab.checkpoint) | {"format_version": 2}, tmp_path / "newer.pt")
+    torch.save(torch.load(lab.checkpoint) | {"format_version": 3}, tmp_path / "newer.pt")
     for name, said in (("damaged.pt", "damaged"), ("newer.pt", "upgrade")):
         with pytest.raises(ModelError, match=said):
             Checkpoint.load(tmp_path / name)
@@ -149,7 +149,7 @@ def test_local_weights_serve_offline_and_other_weights_are_refused(lab, tmp_path
 
 
 def test_a_real_vit_matches_its_library_exports_with_external_weights_and_builds(tmp_path, monkeypatch):
-    network, recipe = load.load_encoder(EncoderChoice("hf-hub:facebook/dinov2-small", patch_px=112))
+    network, recipe = load.load_encoder(EncoderChoice("hf-hub:facebook/dinov2-small", patch_px=112, recipe="plain"))
     probes = probe_patches(112)[:4]
     images = (
         torch.from_numpy(probes).permute(0, 3, 1, 2) / 255 - torch.tensor(recipe.mean)[:, None, None]
