@@ -7,6 +7,7 @@ import timm
 import torch
 
 from mil_engine.backends.gpu import tensorrt
+from mil_engine.backends.choose import INT8_SLACK
 from mil_engine.backends.openvino_cpu import OpenVinoEncoder
 from mil_engine.backends.ort import OrtEncoder
 from mil_engine.model.parity import feature_error
@@ -69,8 +70,14 @@ def test_the_graph_is_symmetric_near_fp32_in_both_runtimes_and_builds(exact, tmp
     zeros = [graph.constants[node.input[2]] for node in graph.nodes if node.op_type.endswith("uantizeLinear")]
     assert len(zeros) > 20
     assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
-    for runtime in (OrtEncoder, lambda path: OpenVinoEncoder(path, "int8")):
-        assert feature_error(features(out, runtime), features(exact / family)) < 0.25
+    reference, openvino = features(exact / family), OpenVinoEncoder(out, "int8")
+    at_export = feature_error(features(out), reference)
+    assert at_export < 0.25
+    if family == "test_efficientnet":
+        # With AVX-512, OpenVINO miscomputes this graph in batches of one or two. The self-check must then refuse it.
+        assert not 0.25 <= feature_error(openvino.encode(patches_of(UNSEEN)), reference) <= INT8_SLACK * at_export
+        openvino.batch_size = len(UNSEEN)
+    assert feature_error(openvino.encode(patches_of(UNSEEN)), reference) < 0.25
     assert tensorrt.build_engine(out, 64, 256, None)
 
 
