@@ -6,8 +6,8 @@ import pytest
 import timm
 import torch
 
-from mil_engine.backends.gpu import tensorrt
 from mil_engine.backends.choose import INT8_SLACK
+from mil_engine.backends.gpu import tensorrt
 from mil_engine.backends.openvino_cpu import OpenVinoEncoder
 from mil_engine.backends.ort import OrtEncoder
 from mil_engine.model.parity import feature_error
