@@ -18,7 +18,7 @@ from mil_train.methods.c2aug.cross_bag import CrossBag, visible_views
 from mil_train.methods.c2aug.donors import Donors
 from mil_train.methods.croco.default import MixtureCroco
 from mil_train.methods.croco.paper import Croco
-from mil_train.network.backbones import BACKBONES
+from mil_train.network.backbones import build_backbone
 from mil_train.network.backbones.base import BagOutput
 from mil_train.network.backbones.transmil import NystromAttention, pseudo_inverse
 from mil_train.network.model import Network
@@ -218,7 +218,7 @@ def test_only_a_large_bags_patches_are_weighted():
 
 
 def test_abmil_and_clam():
-    model, h = BACKBONES["clam"](ModelConfig(width=WIDTH), 1), torch.randn(20, WIDTH)
+    model, h = build_backbone("clam", ModelConfig(width=WIDTH), 1), torch.randn(20, WIDTH)
 
     def layer(linear, rows):
         return rows @ numpy(linear.weight).T + numpy(linear.bias)

@@ -10,10 +10,11 @@ from scipy.special import expit
 from helpers import cli, read_csv, write_bags
 from mil_engine.inputs.discover import Source
 from mil_engine.model.task import Task
+from mil_train.catalogue import RIVALS, load
 from mil_train.cohort.slides import Slide
 from mil_train.config import ModelConfig, RivalsConfig
 from mil_train.methods.mixture import SharePrior
-from mil_train.methods.rivals import AUGMENTING, SEMI_SUPERVISED
+from mil_train.methods.rivals.views import TwoViews
 from mil_train.network.model import Network
 
 WIDTH = 8
@@ -30,9 +31,9 @@ def rival(name, bias=0.0, **settings):
     task = Task(classes=["normal", "tumor"], has_negative=True)
     network, config = Network(WIDTH, task, "abmil", ModelConfig(dropout=0)), RivalsConfig(**settings)
     network.bag.classify.bias.data += bias
-    if name in SEMI_SUPERVISED:
-        return SEMI_SUPERVISED[name](network, SharePrior(), config)
-    return AUGMENTING[name](network, SharePrior(), config, SLIDES, lambda some: ((each, BAGS[each]) for each in some))
+    if issubclass(kind := load(RIVALS[name]), TwoViews):
+        return kind(network, SharePrior(), config)
+    return kind(network, SharePrior(), config, SLIDES, lambda some: ((each, BAGS[each]) for each in some))
 
 
 def probability(network, x):
@@ -117,7 +118,7 @@ def test_freematch_adapts_its_thresholds():
 
 
 @pytest.mark.parametrize("classes", [("normal", "tumor"), ("a", "b", "c")])
-@pytest.mark.parametrize("name", [*AUGMENTING, *SEMI_SUPERVISED])
+@pytest.mark.parametrize("name", RIVALS)
 def test_each_rival_learns(tmp_path, name, classes):
     given = write_bags(tmp_path, 30, classes, test=12)
     (tmp_path / "quick.toml").write_text(

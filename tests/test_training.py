@@ -14,6 +14,7 @@ from mil_engine.core.errors import CohortError
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.model.task import Task
+from mil_train.catalogue import BACKBONES
 from mil_train.cohort.sheet import Sheets, read_sheets
 from mil_train.cohort.slides import find_task, join
 from mil_train.cohort.splits import hide_labels
@@ -21,7 +22,6 @@ from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
 from mil_train.evaluation import annotations, metrics
 from mil_train.evaluation.predict import predict
-from mil_train.network.backbones import BACKBONES
 from mil_train.network.checkpoint import Checkpoint
 from mil_train.training import loop
 from mil_train.training.calibrate import calibrate

@@ -11,6 +11,7 @@ import click
 
 from mil_engine.cli import options as shared
 from mil_engine.cli.console import Command, printable, progress_bar, say
+from mil_train.catalogue import BACKBONES, METHODS, RIVALS
 
 if TYPE_CHECKING:
     from mil_engine import SlideOptions
@@ -18,12 +19,6 @@ if TYPE_CHECKING:
     from mil_train.cohort.sheet import Sheets
     from mil_train.evaluation.annotations import Annotations
     from mil_train.extraction.encoders.choice import EncoderChoice
-
-METHODS = {
-    "baseline": "Train a plain MIL model on the labelled slides.",
-    "c2aug": "Train with C²Aug: cross-bag augmentation and contrastive losses.",
-    "croco": "Train with CroCo: two branches that teach each other, on unlabelled slides too.",
-}
 
 encoder_options = shared.group(
     "encoder",
@@ -138,9 +133,7 @@ def extract_command(
 @click.option("--slides", type=shared.FOLDER, help="Slides, to extract first.")
 @sheet_options
 @click.option("--out", type=shared.FOLDER, default="run", show_default=True)
-@click.option(
-    "--backbone", type=click.Choice(["abmil", "clam", "dsmil", "transmil", "dtfd", "maxpool"]), help="Default: abmil."
-)
+@click.option("--backbone", type=click.Choice(list(BACKBONES)), help="Default: abmil.")
 @click.option("--seed", type=int, help="Default: 0.")
 @click.option("--folds", type=int, metavar="K", help="Also cross-validate over K folds of patients.")
 @click.option("--labelled-fraction", type=float, metavar="F", help="Hide the labels of all but this share of patients.")
@@ -206,12 +199,12 @@ def _train(
 _training = click.command(cls=Command)(_train)
 _rival = click.Option(
     ["--rival"],
-    type=click.Choice(["mixupmil", "rankmix", "dpbaug", "mean-teacher", "fixmatch", "freematch"]),
+    type=click.Choice(list(RIVALS)),
     help="Add a method that the C²Aug or CroCo paper compares with.",
 )
-for method, summary in METHODS.items():
+for method, entry in METHODS.items():
     params = [*_training.params, *([_rival] if method == "baseline" else [])]
-    main.add_command(Command(method, callback=_training.callback, params=params, help=summary))
+    main.add_command(Command(method, callback=_training.callback, params=params, help=entry.summary))
 
 
 @main.command("evaluate", cls=Command)

@@ -1,23 +1,44 @@
 """Every training setting. `--config` reads this as TOML, and a run writes it back in full."""
 
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomli_w
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from mil_engine.core.errors import UsageError, first_line
 from mil_engine.core.records import Record
 from mil_engine.core.storage import require_version
+from mil_train.catalogue import BACKBONES, METHODS, RIVALS
 
 FORMAT_VERSION = 2
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
-MethodName = Literal["baseline", "c2aug", "croco"]
-RivalName = Literal["mixupmil", "rankmix", "dpbaug", "mean-teacher", "fixmatch", "freematch"]
-BackboneName = Literal["abmil", "clam", "dsmil", "transmil", "dtfd", "maxpool"]
+
+
+def _one_of(names: Collection[str]) -> AfterValidator:
+    def known(name: str) -> str:
+        if name not in names:
+            raise ValueError(f"choose from {', '.join(names)}")
+        return name
+
+    return AfterValidator(known)
+
+
+MethodName = Annotated[str, _one_of(METHODS)]
+RivalName = Annotated[str, _one_of(RIVALS)]
+BackboneName = Annotated[str, _one_of(BACKBONES)]
 
 
 class ModelConfig(Record):

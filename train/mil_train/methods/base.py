@@ -1,13 +1,14 @@
 """Plain supervised MIL, which the other methods extend."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from mil_train.cohort.slides import Slide
+from mil_train.config import Config
 from mil_train.methods.mixture import SharePrior, patch_targets, patch_weights
 from mil_train.network.backbones.base import BagOutput
 from mil_train.network.model import Branches, Network
@@ -82,3 +83,7 @@ class Method(nn.Module):
 
     def after_step(self, teacher_decay: float) -> None:
         follow(self.teacher, self.network, teacher_decay)
+
+
+def build(network: Network, share: SharePrior, config: Config, labelled: Sequence[Slide]) -> Method:
+    return Method(network, share)

@@ -8,7 +8,7 @@ from torch.nn.functional import linear, pad
 
 from mil_engine.model.task import Task
 from mil_train.config import BackboneName, ModelConfig
-from mil_train.network.backbones import BACKBONES
+from mil_train.network.backbones import build_backbone
 from mil_train.network.backbones.base import Backbone, BagOutput
 from mil_train.network.backbones.maxpool import MaxPool, SoftMaxPool
 from mil_train.network.small_cnn import SmallCnn
@@ -51,9 +51,10 @@ class Network(nn.Module):
         projection = SmallCnn if config.projection == "cnn" else nn.Linear
         self.project = projection(features, config.width)
         self.project_patch = projection(features, config.width) if config.encoder == "separate" else None
-        self.bag: Backbone = BACKBONES[backbone](config, channels)
+        self.bag = build_backbone(backbone, config, channels)
         instance = MaxPool if config.patch_pooling == "max" else SoftMaxPool
-        self.patch: Backbone = (BACKBONES[backbone] if config.patch_branch == "bag" else instance)(config, channels)
+        second_bag = config.patch_branch == "bag"
+        self.patch = build_backbone(backbone, config, channels) if second_bag else instance(config, channels)
 
     def standardise(self, features: Tensor) -> Tensor:
         return (features - self.mean).div_(self.sd)

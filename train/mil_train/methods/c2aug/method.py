@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from mil_train.cohort.slides import Slide
-from mil_train.config import C2AugConfig
+from mil_train.config import C2AugConfig, Config
 from mil_train.methods.base import Method, follow
 from mil_train.methods.c2aug.contrast import BagLoss, GroupLoss, Projections
 from mil_train.methods.c2aug.cross_bag import CrossBag
 from mil_train.methods.c2aug.donors import Donors
+from mil_train.methods.mixture import SharePrior
+from mil_train.network.model import Network
 
 
 class C2Aug(Method):
@@ -59,3 +61,7 @@ class C2Aug(Method):
     def after_step(self, teacher_decay: float) -> None:
         self.inner.after_step(teacher_decay)
         follow(self.teacher_heads, self.heads, teacher_decay)
+
+
+def build(network: Network, share: SharePrior, config: Config, labelled: Sequence[Slide]) -> Method:
+    return C2Aug(Method(network, share), config.c2aug, labelled)

@@ -1,12 +1,18 @@
 """CroCo's default form: the same two levels and two directions, with targets from the EMA teacher."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
+from mil_train.cohort.slides import Slide
+from mil_train.config import Config
+from mil_train.methods.base import Method
+from mil_train.methods.c2aug.method import C2Aug
 from mil_train.methods.croco.paper import Croco
-from mil_train.methods.mixture import posterior
-from mil_train.network.model import Branches
+from mil_train.methods.mixture import SharePrior, posterior
+from mil_train.network.model import Branches, Network
 
 # Subtyping only, where the student would otherwise just repeat its teacher: its targets are sharpened, and
 # it sees each slide moved as a whole, as another stain or scanner would move it.
@@ -56,3 +62,8 @@ class MixtureCroco(Croco):
         if levels != "instance" and directions != "bag_to_instance":
             loss = loss + bce(out.bag.logits, belief)
         return loss
+
+
+def build(network: Network, share: SharePrior, config: Config, labelled: Sequence[Slide]) -> Method:
+    croco = (MixtureCroco if config.croco.pseudo_labels == "mixture" else Croco)(network, share, config.croco)
+    return C2Aug(croco, config.c2aug, labelled) if config.croco.c2aug else croco

@@ -1,21 +1,10 @@
-"""MIL aggregators. Each is one file, and one line in this table."""
+"""MIL aggregators. Each is one file, and one line in `mil_train.catalogue`."""
 
-from collections.abc import Callable
-
-from mil_train.config import BackboneName, ModelConfig
-from mil_train.network.backbones.abmil import Abmil
+from mil_train.catalogue import BACKBONES, load
+from mil_train.config import ModelConfig
 from mil_train.network.backbones.base import Backbone
-from mil_train.network.backbones.clam import Clam
-from mil_train.network.backbones.dsmil import Dsmil
-from mil_train.network.backbones.dtfd import Dtfd
-from mil_train.network.backbones.maxpool import MaxPool
-from mil_train.network.backbones.transmil import TransMil
 
-BACKBONES: dict[BackboneName, Callable[[ModelConfig, int], Backbone]] = {
-    "abmil": Abmil,
-    "clam": Clam,
-    "dsmil": Dsmil,
-    "transmil": TransMil,
-    "dtfd": Dtfd,
-    "maxpool": MaxPool,
-}
+
+def build_backbone(name: str, config: ModelConfig, channels: int) -> Backbone:
+    backbone: Backbone = load(BACKBONES[name])(config, channels)
+    return backbone
