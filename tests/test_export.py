@@ -14,7 +14,6 @@ from safetensors.torch import save_file
 
 from helpers import cli
 from mil_engine import Runtime, Scorer
-from mil_engine.backends import choose
 from mil_engine.backends.gpu import tensorrt
 from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.core.errors import BackendError, ModelError
@@ -224,7 +223,7 @@ def test_int8_is_checked_on_other_slides_never_the_default_and_builds(lab, tmp_p
 
     with monkeypatch.context() as drifting:  # within the general limit, but not what export saw
         drifting.setenv("MIL_CACHE", str(tmp_path / "cache"))
-        drifting.setattr(choose, "feature_error", lambda *_: 0.69)
+        drifting.setattr("mil_engine.backends.ways.feature_error", lambda *_: 0.69)
         with pytest.raises(BackendError, match="stray from fp32"):
             Scorer(tmp_path / "m.mil", Runtime("openvino", "int8"))
 

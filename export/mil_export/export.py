@@ -115,6 +115,7 @@ class _Draft:
         self.precisions: list[Precision] = []
         self.checks: list[Check] = []
         self.plans: list[Plan] = []
+        self.int8_error: float | None = None
 
     def bundle(self) -> Bundle:
         manifest = Manifest(
@@ -129,6 +130,7 @@ class _Draft:
             files={path.name: file_sha256(path) for path in sorted(self.folder.iterdir())},
             plans=self.plans,
             parity=self.checks,
+            int8_error=self.int8_error,
         )
         return Bundle(self.folder, manifest)
 
@@ -225,7 +227,9 @@ def export(model: Path, out: Path, options: ExportOptions | None = None) -> Mani
                 )
                 quantised = folder / encoder_file("int8")
                 quantise(exact, quantised, sample_patches(recipe, calibration_slides, options.slides))
-                draft.admit("int8", [check_encoder(quantised, probes, reference, "int8")], checked_slides, options)
+                on_probes = check_encoder(quantised, probes, reference, "int8")
+                draft.int8_error = on_probes.error
+                draft.admit("int8", [on_probes], checked_slides, options)
         if options.trt:
             draft.build_engines(device, options.precision)
         manifest = draft.bundle().manifest

@@ -9,12 +9,12 @@ from typing import Protocol, cast
 import numpy as np
 
 from mil_engine.backends.base import Backend, Runtime
+from mil_engine.backends.ways import Way, first_sound, narrowed, require_parity
 from mil_engine.core.errors import BackendError, UsageError
 from mil_engine.core.precision import Precision
 from mil_engine.core.storage import cache_dir, digest, write_text
-from mil_engine.model.bundle import Bundle, encoder_file
-from mil_engine.model.parity import FEATURE_LIMITS, feature_error
-from mil_engine.patching.patches import patches_of
+from mil_engine.model.bundle import Bundle
+from mil_engine.model.parity import FEATURE_LIMITS
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +67,8 @@ def survey(runtime: Runtime) -> list[Availability]:
 
 def _feature_limit(bundle: Bundle, precision: Precision) -> float:
     """int8's error differs tenfold between encoders, so a runtime is held to the error that export found."""
-    if precision == "int8":
-        for check in bundle.manifest.parity:
-            if check.what.startswith(encoder_file(precision)):
-                return min(FEATURE_LIMITS[precision], INT8_SLACK * check.error)
-    return FEATURE_LIMITS[precision]
+    found = bundle.manifest.int8_error if precision == "int8" else None
+    return min(FEATURE_LIMITS[precision], INT8_SLACK * found) if found else FEATURE_LIMITS[precision]
 
 
 def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:
@@ -84,9 +81,7 @@ def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:
         return
     patches, features, logits = bundle.probes()
     if backend.encoder:
-        error = feature_error(np.asarray(backend.encoder.encode(patches_of(patches))), features)
-        if error > (limit := _feature_limit(bundle, backend.precision)):
-            raise BackendError(f"its features stray from fp32's by {error:.3g}, over {limit:.3g}")
+        require_parity(backend.encoder, patches, features, _feature_limit(bundle, backend.precision))
     if not np.allclose(backend.heads.run(features).bag_logits, logits, rtol=1e-3, atol=HEAD_LIMIT):
         raise BackendError("its heads give other logits than at export")
     try:
@@ -95,37 +90,21 @@ def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:
         log.debug("The self-check will run again next time: %s", error)
 
 
-def _candidates(name: str, bundle: Bundle, runtime: Runtime) -> list[Precision]:
-    held, runnable = bundle.manifest.precisions, backend_module(name).precisions(runtime)
-    if runtime.precision:
-        if runtime.precision not in runnable:
-            raise BackendError(f"it runs {', '.join(runnable)} here, not {runtime.precision}")
-        return [runtime.precision]
-    order = held if name in GPU_BACKENDS else runnable
-    return [precision for precision in order if precision in held and precision in runnable and precision != "int8"]
+def _way(name: str, bundle: Bundle, runtime: Runtime) -> Way[Backend]:
+    def precisions() -> list[Precision]:
+        backend_module(name).describe(runtime)
+        held, runnable = (
+            bundle.manifest.precisions,
+            narrowed(backend_module(name).precisions(runtime), runtime.precision),
+        )
+        return [each for each in (held if name in GPU_BACKENDS else runnable) if each in held and each in runnable]
 
-
-def _start_checked(name: str, bundle: Bundle, runtime: Runtime) -> Backend:
-    """The backend in the first precision that passes the self-check."""
-    module = backend_module(name)
-    machine = module.describe(runtime)
-    *faster, safest = _candidates(name, bundle, runtime)
-
-    def attempt(precision: Precision) -> Backend:
-        backend = module.start(bundle, runtime, precision)
-        try:
-            self_check(backend, bundle, machine)
-        except BaseException:
-            backend.close()
-            raise
-        return backend
-
-    for precision in faster:
-        try:
-            return attempt(precision)
-        except BackendError as error:
-            log.warning("Stepping down from %s in %s: %s", name, precision, error)
-    return attempt(safest)
+    return Way(
+        name,
+        precisions,
+        lambda precision: backend_module(name).start(bundle, runtime, precision),
+        lambda backend, _: self_check(backend, bundle, backend_module(name).describe(runtime)),
+    )
 
 
 def start_backend(bundle: Bundle, runtime: Runtime) -> Backend:
@@ -138,16 +117,6 @@ def start_backend(bundle: Bundle, runtime: Runtime) -> Backend:
         names = list(BACKENDS if runtime.device is None else GPU_BACKENDS)
     else:
         names = [runtime.backend]
-    passed_over: dict[str, list[str]] = {}
-    backend = None
-    for name in names:
-        try:
-            backend = _start_checked(name, bundle, runtime)
-            break
-        except BackendError as error:
-            passed_over.setdefault(str(error), []).append(name)
-    reasons = ". ".join(f"Not {' or '.join(those)}: {reason}" for reason, those in passed_over.items())
-    if backend is None:
-        raise BackendError(f"no backend can run. {reasons}. See `mil-infer --devices`")
-    log.info("Using %s on %s in %s. %s", backend.name, backend.device, backend.precision, reasons)
-    return backend
+    choice = first_sound((_way(name, bundle, runtime) for name in names), "See `mil-infer --devices`")
+    log.info("Using %s on %s in %s. %s", choice.name, choice.started.device, choice.precision, choice.passed_over)
+    return choice.started

@@ -20,6 +20,7 @@ from mil_engine.model.recipe import Recipe
 from mil_engine.model.task import Calibration, FeatureSummary, Task
 
 FORMAT_VERSION = 2
+FORMAT_1_INT8_LIMIT = 0.7  # no other check had it
 MANIFEST, HEAD, PROBES = "manifest.json", "head.onnx", "probes.npz"
 REMEDY = "copy the bundle again, or export it again"
 
@@ -64,6 +65,8 @@ class Manifest(Record):
     """Name to SHA-256."""
     plans: list[Plan] = []
     parity: list[Check] = []
+    int8_error: float | None = None
+    """Of the int8 encoder's features on the probes."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -105,6 +108,10 @@ class Bundle:
             require_version(content.get("format_version"), FORMAT_VERSION, path, ModelError)
             if content.pop("checksum", None) != _checksum(content):
                 raise ModelError(f"{path}: damaged or edited since export; {REMEDY}")
+            if content["format_version"] == 1:
+                content["int8_error"] = next(
+                    (check["error"] for check in content["parity"] if check["limit"] == FORMAT_1_INT8_LIMIT), None
+                )
             return cls(folder, Manifest.model_validate(content))
         except (ValueError, TypeError, ValidationError) as error:
             raise ModelError(f"{path}: not a readable manifest; {REMEDY}") from error

@@ -38,14 +38,10 @@ def _graph(network: PatchEncoder, recipe: Recipe) -> Path:
 
 
 def openvino_precisions(network: PatchEncoder) -> list[Precision]:
-    """Fastest first; none if OpenVINO is missing or the encoder too large."""
+    """Fastest first. Raises `BackendError` if OpenVINO is missing or the encoder too large."""
     if sum(weight.nbytes for weight in network.parameters()) > LARGEST_BYTES:
-        return []
-    try:
-        return [precision for precision in backend_module("openvino").precisions(Runtime()) if precision != "int8"]
-    except BackendError as error:
-        log.info("Not OpenVINO: %s", error)
-        return []
+        raise BackendError("the encoder is too large to keep a second copy")
+    return backend_module("openvino").precisions(Runtime())
 
 
 def openvino_encoder(network: PatchEncoder, recipe: Recipe, precision: Precision) -> Encoder:
