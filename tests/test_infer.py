@@ -28,6 +28,8 @@ from mil_engine.model.bundle import Bundle, write_manifest
 from mil_engine.model.task import Calibration, Task
 from mil_engine.outputs.pictures import BAR_PX
 from mil_engine.outputs.qupath import geojson
+from mil_engine.outputs.shown import Shown
+from mil_engine.scoring.model import Evidence
 from synthetic import GLASS, Lesion, draw_tissue, write_svs
 
 
@@ -108,7 +110,8 @@ def test_geojson_is_in_qupaths_pixels_and_merges_touching_patches(scorer, lab):
     )
     scores = np.array([[0.9], [0.8], [0.7], [0.6], [0.1]], np.float32)
     heads = HeadOutputs(None, scores, np.full(5, 0.2, np.float32), None)
-    features = json.loads(geojson(scorer.score(lab.features(13)), layout, ['100% "x"'], heads))["features"]
+    evidence = Evidence(Task(classes=["normal", '100% "x"'], has_negative=True), heads, layout, None)
+    features = json.loads(geojson(Shown(scorer.score(lab.features(13)), evidence)))["features"]
     assert shape(features[0]["geometry"]).equals(shapely.box(100, 100, 200, 200))
     assert features[0]["properties"] == {
         "objectType": "tile",

@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 import soak
 from helpers import cli, program, read_csv, wait_for
 from mil_engine import Result, Scorer
-from mil_engine.scorer import Output
+from mil_engine.outputs.folder import Output
 from mil_engine.service.app import Access, Metrics, create_app
 from mil_engine.service.jobs import Jobs
 from mil_engine.service.watch import Watcher
@@ -103,8 +103,8 @@ def test_submit_poll_fetch(lab, jobs, slides):
 
 
 def test_a_full_queue_answers_429(lab, jobs, slides, monkeypatch):
-    release, infer = threading.Event(), jobs.scorer._infer
-    monkeypatch.setattr(jobs.scorer, "_infer", lambda *given: release.wait(60) and infer(*given))
+    release, infer = threading.Event(), jobs.scorer.model.answer
+    monkeypatch.setattr(jobs.scorer.model, "answer", lambda *given: release.wait(60) and infer(*given))
     client = client_of(jobs, slides)
     for name in "abc":
         shutil.copy(lab.slide(12), slides / f"{name}.svs")

@@ -9,9 +9,9 @@ from mil_engine.core.timing import Seconds
 from mil_engine.inputs.discover import Source
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.model.bundle import Bundle
-from mil_engine.outputs.folder import write_outputs
+from mil_engine.outputs.folder import Output
 from mil_engine.outputs.table import ResultsTable
-from mil_engine.scorer import Output, Scorer
+from mil_engine.scorer import Scorer
 from mil_engine.scoring.result import Result
 
 
@@ -44,7 +44,7 @@ def score_batch(
         unknown = dict.fromkeys(("backend", "device", "precision"), "unknown")
         fields = {"slide_id": source.slide_id, "status": "error", "message": f"{source.path}: {reason}"}
         result = Result.model_validate(fields | unknown | {"model_hash": bundle.hash})
-        return write_outputs(output.folder / source.slide_id, result, None, Seconds(), ome_tiff=False)
+        return output.write(result, None, Seconds())
 
     try:
         everywhere = [replace(source, path=source.path.absolute()) for source in sources]

@@ -4,37 +4,25 @@ import logging
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import closing
 from pathlib import Path
 from typing import Self
 
 from mil_engine.backends.base import Progress, Runtime, no_progress
-from mil_engine.backends.choose import start_backend
-from mil_engine.core.errors import InputError, MilError, NoTissueError, UsageError, first_line
-from mil_engine.core.storage import digest
+from mil_engine.core.errors import InputError, MilError, UsageError
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.discover import Source
 from mil_engine.inputs.features.discover import find_inputs
 from mil_engine.inputs.slides.slide import SlideOptions
-from mil_engine.model.bundle import Bundle
-from mil_engine.outputs.folder import Evidence, write_outputs
+from mil_engine.outputs.folder import Output
 from mil_engine.outputs.table import ResultsTable
-from mil_engine.scoring.judge import judge, require_fit
-from mil_engine.scoring.pipeline import encode_section, open_section
+from mil_engine.scoring.model import Model
+from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.result import Result
 
 log = logging.getLogger(__name__)
 
 IN_FLIGHT = 3  # one slide opening, one in the model, one being written
-
-
-@dataclass(frozen=True)
-class Output:
-    folder: Path
-    ome_tiff: bool = False
-    redo: bool = False
-    """Score again slides whose result there is current."""
 
 
 class Scorer:
@@ -43,13 +31,11 @@ class Scorer:
     def __init__(
         self, model: Path | str | None = None, runtime: Runtime | None = None, options: SlideOptions | None = None
     ) -> None:
-        self.bundle = Bundle.open(model)
-        self.runtime, self.options = runtime or Runtime(), options or SlideOptions()
-        self.backend = start_backend(self.bundle, self.runtime)
-        if self.bundle.manifest.note:
-            log.warning("%s", self.bundle.manifest.note)
+        self.options = options or SlideOptions()
+        self.model = Model(model, runtime or Runtime())
+        self.bundle, self.backend = self.model.bundle, self.model.backend
         self._pool = ThreadPoolExecutor(IN_FLIGHT, "mil-slide")
-        self._model = threading.Lock()
+        self._device = threading.Lock()
         self._closing = threading.Event()
 
     def score(self, path: Path | str, out: Path | str | None = None) -> Result:
@@ -89,89 +75,32 @@ class Scorer:
 
         return self._pool.submit(self._score, source, output, unless_closing, refusal)
 
-    def _blank(self, source: Source, fingerprint: str = "") -> Result:
-        return Result(
-            slide_id=source.slide_id,
-            status="error",
-            backend=self.backend.name,
-            device=self.backend.device,
-            precision=self.backend.precision,
-            model_hash=self.bundle.hash,
-            model_note=self.bundle.manifest.note,
-            input_hash=digest(fingerprint, self.options, self.backend.name, self.backend.precision),
-        )
-
-    def failure(self, source: Source, error: BaseException, fingerprint: str = "") -> Result:
-        message = f"{source.path}: {error if isinstance(error, MilError) else first_line(error)}"
-        found = {
-            "status": "no_tissue" if isinstance(error, NoTissueError) else "error",
-            "message": message.encode(errors="replace").decode(),
-            "seconds": {"total": 0.0},
-        }
-        return self._blank(source, fingerprint).model_copy(update=found)
+    def failure(self, source: Source, error: BaseException) -> Result:
+        return self.model.failure(Reading(source, self.options), error)
 
     def _score(self, source: Source, output: Output | None, progress: Progress, refusal: str) -> Result:
-        fingerprint, seconds = source.fingerprint(), Seconds()
-        blank = self._blank(source, fingerprint)
-        earlier = Result.stored(output.folder / source.slide_id) if output else None
-        if output and earlier and not refusal and _is_current(earlier, blank, output):
-            log.info("%s was scored already; --redo scores it again", source.slide_id)
-            return earlier
-        with ExitStack() as opened:
+        model, seconds = self.model, Seconds()
+        with closing(Reading(source, self.options)) as reading:
+            earlier = output.stored(source.slide_id) if output else None
+            if output and earlier and not refusal and output.is_current(earlier, model.blank(reading)):
+                log.info("%s was scored already; --redo scores it again", source.slide_id)
+                return earlier
             try:
                 if refusal:
                     raise InputError(refusal)
-                result, evidence = self._infer(source, blank, seconds, opened, progress)
-                if source.fingerprint() != fingerprint:
-                    raise InputError("the file changed while it was read; score it again when it is complete")
+                model.prepare(reading, seconds)
+                with self._device:
+                    result, evidence = model.answer(reading, seconds, progress)
+                reading.require_unchanged()
             except (MilError, OSError, MemoryError) as error:
-                result, evidence = self.failure(source, error, fingerprint), None
+                result, evidence = model.failure(reading, error), None
             if not output or (earlier and not source.fingerprint()):  # a wrong path must not cost a slide its result
                 return result
             try:
-                return write_outputs(output.folder / source.slide_id, result, evidence, seconds, output.ome_tiff)
+                return output.write(result, evidence, seconds)
             except OSError as error:
-                return self.failure(
-                    source, MilError(f"cannot write to {output.folder} ({error.strerror}); check its space and rights")
-                )
-
-    def _infer(
-        self, source: Source, blank: Result, seconds: Seconds, opened: ExitStack, progress: Progress
-    ) -> tuple[Result, Evidence]:
-        manifest, backend = self.bundle.manifest, self.backend
-        if source.is_features:
-            from mil_engine.inputs.features.files import read_features
-
-            with seconds.stage("open"):
-                bag = read_features(source, self.options.force_mpp or self.options.mpp)
-            doubts, layout, section, damaged = require_fit(bag, manifest), bag.layout, None, bag.damaged
-            stain_depth = bag.stain_depth
-            with self._model, seconds.stage("heads"):
-                heads = backend.heads.run(bag.features)
-        else:
-            section = open_section(source.path, self.bundle.recipe, self.options, seconds)
-            opened.enter_context(closing(section.slide))
-            assert backend.encoder
-            with self._model:
-                progress(0, len(section.patches))
-                with seconds.stage("encode"):
-                    encoded = encode_section(section, backend.encoder, self.options, progress)
-                with seconds.stage("heads"):
-                    heads = backend.heads.run(encoded.features)
-            doubts, layout, damaged = [], encoded.layout, encoded.damaged
-            stain_depth = section.stain.depth if section.stain else None
-        marks_share = section.tissue.marks_share if section else None
-        label, probabilities, quality = judge(heads, manifest, doubts, stain_depth, marks_share, damaged)
-        found = {
-            "status": "ok",
-            "label": label,
-            "probabilities": probabilities,
-            "quality": quality,
-            "patches": len(heads.attention),
-            "mpp": layout and layout.mpp,
-            "seconds": seconds.with_total(),
-        }
-        return blank.model_copy(update=found), Evidence(manifest.task, heads, layout, section)
+                cause = f"cannot write to {output.folder} ({error.strerror}); check its space and rights"
+                return model.failure(reading, MilError(cause))
 
     def close(self) -> None:
         """Stop at the next batch, dropping unfinished slides, and give back the device."""
@@ -185,14 +114,3 @@ class Scorer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _is_current(earlier: Result, now: Result, output: Output) -> bool:
-    """Failures are always tried again."""
-    wants_more = output.ome_tiff and not (output.folder / now.slide_id / "heatmap.ome.tif").exists()
-    unchanged = (earlier.slide_id, earlier.model_hash, earlier.input_hash) == (
-        now.slide_id,
-        now.model_hash,
-        now.input_hash,
-    )
-    return unchanged and earlier.status != "error" and not output.redo and not wants_more

@@ -22,9 +22,10 @@ from mil_engine.core.timing import Seconds
 from mil_engine.inputs.discover import source_of
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.model.bundle import Bundle
+from mil_engine.outputs.folder import Output
 from mil_engine.patching.patches import Patches
 from mil_engine.patching.reader import read_batches
-from mil_engine.scorer import Output, Scorer
+from mil_engine.scorer import Scorer
 from mil_engine.scoring.pipeline import open_section
 
 BAG_SIZES = (100, 1000, 10_000, 20_000, 100_000)

@@ -65,7 +65,8 @@ def main(
     from mil_engine.batch import score_batch
     from mil_engine.inputs.discover import take_shard
     from mil_engine.inputs.features.discover import find_inputs
-    from mil_engine.scorer import Output, Scorer
+    from mil_engine.outputs.folder import Output
+    from mil_engine.scorer import Scorer
 
     def show(result: Result) -> None:
         if as_json:

@@ -54,7 +54,8 @@ def main(
     runtime: Runtime,
 ) -> None:
     """Score slides over HTTP, with a worklist page. Research use only."""
-    from mil_engine.scorer import Output, Scorer
+    from mil_engine.outputs.folder import Output
+    from mil_engine.scorer import Scorer
     from mil_engine.service.server import Settings, serve
 
     settings = Settings(slides, host, port, token, allow_host, queue, settle if watch else None)

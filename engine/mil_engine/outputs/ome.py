@@ -1,27 +1,23 @@
 """`heatmap.ome.tif`: a pyramid of the scores, a float channel per class, that lies over the slide at its own scale."""
 
 import io
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tifffile
 
-from mil_engine.core.arrays import Floats
-from mil_engine.inputs.features.bag import Layout
 from mil_engine.outputs.pictures import paint
-from mil_engine.scoring.pipeline import Section
-from mil_engine.scoring.result import Result
+from mil_engine.outputs.shown import Shown
 
 PX_PER_PATCH = 4
 MAX_SIDE_PX = 8192
 TILE_PX = 256
 
 
-def heatmap_ome_tiff(
-    result: Result, layout: Layout, names: Sequence[str], scores: Floats, section: Section | None
-) -> bytes:
+def heatmap_ome_tiff(shown: Shown) -> bytes:
     """Zero where there is no patch. A coarser level keeps the highest score, so a small lesion stays visible."""
+    result, layout, section = shown.result, shown.layout, shown.evidence.section
+    names, scores = shown.evidence.task.scored, shown.evidence.heads.patch_scores
     if section:
         side, extent = (
             section.grid.side_level0,

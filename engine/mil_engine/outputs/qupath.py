@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import shapely
 
-from mil_engine.backends.base import HeadOutputs
 from mil_engine.core.arrays import Ints
 from mil_engine.inputs.features.bag import Layout
+from mil_engine.outputs.shown import Shown
 from mil_engine.scoring.result import Result
 
 HOT = 0.5
@@ -42,8 +42,9 @@ def _regions(result: Result, layout: Layout, name: str, hot: Ints) -> Iterator[s
         yield f'{{"type":"Feature","geometry":{geometry},"properties":{properties}}}'
 
 
-def geojson(result: Result, layout: Layout, names: Sequence[str], heads: HeadOutputs) -> str:
+def geojson(shown: Shown) -> bytes:
     """In QuPath's pixels, which start at the slide's `origin`."""
+    result, layout, names, heads = shown.result, shown.layout, shown.evidence.task.scored, shown.evidence.heads
     coords = layout.coords - layout.origin
     (left, top), (right, bottom) = coords.T, coords.T + layout.size
     rings = np.stack([left, top, right, top, right, bottom, left, bottom, left, top], axis=1).tolist()
@@ -59,4 +60,5 @@ def geojson(result: Result, layout: Layout, names: Sequence[str], heads: HeadOut
         if hot.any():
             features += _regions(result, layout, name, coords[hot])
     about = json.dumps(result.model_dump(include={"format_version", "slide_id", "label", "quality", "model_hash"}))
-    return f'{{"type":"FeatureCollection","slidemil":{about},"features":[\n' + ",\n".join(features) + "\n]}"
+    head = f'{{"type":"FeatureCollection","slidemil":{about},"features":[\n'
+    return (head + ",\n".join(features) + "\n]}").encode()

@@ -1,39 +1,27 @@
 """`report.html` of a slide: one offline page with the answer and the evidence."""
 
 import base64
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from mil_engine.core.arrays import Floats
-from mil_engine.inputs.features.bag import Layout
-from mil_engine.outputs.pictures import COLOURS, OPACITY, Canvas, image_bytes
+from mil_engine.outputs.pictures import COLOURS, OPACITY, image_bytes
+from mil_engine.outputs.shown import Shown
 from mil_engine.outputs.text import render
 from mil_engine.patching.patches import Patches
 from mil_engine.patching.reader import read_batches
 from mil_engine.scoring.pipeline import Section
-from mil_engine.scoring.result import Result
 
 TOP_PATCHES = 8
 MAX_PATCH_PX = 1024
-
-
-@dataclass(frozen=True)
-class MapView:
-    canvas: Canvas
-    layout: Layout
-    name: str
-    scores: Floats
-    section: Section | None
 
 
 def _uri(image: Image.Image, kind: str) -> str:
     return f"data:image/{kind.lower()};base64,{base64.b64encode(image_bytes(image, kind)).decode()}"
 
 
-def _top_patches(view: MapView, section: Section) -> list[dict[str, Any]]:
+def _top_patches(view: Shown, section: Section) -> list[dict[str, Any]]:
     """From level 0, unless a patch is too large there. One that is damaged at that level is left out."""
     order = np.argsort(-view.scores, kind="stable")[:TOP_PATCHES]
     coords, side = view.layout.coords[order], view.layout.size
@@ -53,12 +41,12 @@ def _top_patches(view: MapView, section: Section) -> list[dict[str, Any]]:
     ]
 
 
-def slide_report(result: Result, view: MapView | None) -> str:
+def slide_report(view: Shown) -> bytes:
     shown = None
-    if view:
-        canvas, section = view.canvas, view.section
+    if view.evidence.layout:
+        canvas, section = view.canvas, view.evidence.section
         shown = {
-            "name": view.name,
+            "name": view.drawn,
             "slide": _uri(canvas.image, "JPEG"),
             "scores": _uri(canvas.overlay(view.layout, view.scores), "PNG"),
             "left_out": section and _uri(canvas.left_out(section), "PNG"),
@@ -68,4 +56,4 @@ def slide_report(result: Result, view: MapView | None) -> str:
             "opacity": OPACITY,
             "scale": _uri(Image.fromarray(COLOURS[None]), "PNG"),
         }
-    return render("mil_engine", "slide.html", result=result, map=shown)
+    return render("mil_engine", "slide.html", result=view.result, map=shown).encode()

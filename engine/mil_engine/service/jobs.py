@@ -7,8 +7,9 @@ from concurrent.futures import CancelledError, Future
 
 from mil_engine.core.errors import MilError, first_line
 from mil_engine.inputs.discover import Source
+from mil_engine.outputs.folder import Output
 from mil_engine.outputs.table import ResultsTable
-from mil_engine.scorer import Output, Scorer
+from mil_engine.scorer import Scorer
 from mil_engine.scoring.result import Result
 
 log = logging.getLogger(__name__)

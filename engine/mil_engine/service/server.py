@@ -12,7 +12,8 @@ from pathlib import Path
 import uvicorn
 
 from mil_engine.core.errors import UsageError
-from mil_engine.scorer import Output, Scorer
+from mil_engine.outputs.folder import Output
+from mil_engine.scorer import Scorer
 from mil_engine.scoring.result import Result
 from mil_engine.service.app import Access, Metrics, create_app
 from mil_engine.service.guard import is_loopback

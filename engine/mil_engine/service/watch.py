@@ -9,7 +9,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from mil_engine.inputs.discover import SLIDE_SUFFIXES, Source, source_of, walk
-from mil_engine.scorer import Output, Scorer
+from mil_engine.outputs.folder import Output
+from mil_engine.scorer import Scorer
 from mil_engine.scoring.result import Result
 from mil_engine.service.jobs import Jobs, QueueFullError
 

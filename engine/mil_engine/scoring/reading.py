@@ -1,0 +1,38 @@
+"""One input while it is scored."""
+
+from mil_engine.core.errors import InputError
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.discover import Source
+from mil_engine.inputs.features.bag import Bag
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.recipe import Recipe
+from mil_engine.scoring.pipeline import Section, open_section
+
+
+class Reading:
+    """Whatever is asked of it is read once. Close it when done."""
+
+    def __init__(self, source: Source, options: SlideOptions) -> None:
+        self.source, self.options, self.fingerprint = source, options, source.fingerprint()
+        self._bag: Bag | None = None
+        self._sections: dict[Recipe, Section] = {}
+
+    def bag(self, seconds: Seconds) -> Bag:
+        from mil_engine.inputs.features.files import read_features
+
+        with seconds.stage("open"):
+            self._bag = self._bag or read_features(self.source, self.options.force_mpp or self.options.mpp)
+        return self._bag
+
+    def section(self, recipe: Recipe, seconds: Seconds) -> Section:
+        if recipe not in self._sections:
+            self._sections[recipe] = open_section(self.source.path, recipe, self.options, seconds)
+        return self._sections[recipe]
+
+    def require_unchanged(self) -> None:
+        if self.source.fingerprint() != self.fingerprint:
+            raise InputError("the file changed while it was read; score it again when it is complete")
+
+    def close(self) -> None:
+        for section in self._sections.values():
+            section.slide.close()
