@@ -145,9 +145,10 @@ def check_backends(report, bundle, asked, slide, patches):
         runtimes = usable_runtimes(bundle, replace(asked, backend=name))
         # The precision that `auto` tries first, and int8: building every engine would take too long.
         runtimes.sort(key=lambda runtime: bundle.manifest.precisions.index(runtime.precision))
-        int8 = [runtime for runtime in runtimes if runtime.precision == "int8"]
-        for runtime in [runtime for runtime in runtimes if runtime not in int8][:1] + int8:
-            stage, precision = f"{name} {runtime.precision}", runtime.precision
+        first = [runtime.precision for runtime in runtimes if runtime.precision != "int8"][:1]
+        for runtime in (runtime for runtime in runtimes if runtime.precision in (*first, "int8")):
+            precision = runtime.precision
+            stage = f"{name} {precision}" + ("" if runtime.exhaustive else ", screened")
             with report.trying(stage), Scorer(bundle.folder, runtime) as scorer:
                 features = scorer.backend.encoder.encode(sample)
                 error = feature_error(np.asarray(features), reference)
@@ -190,8 +191,9 @@ def check_torch(report, device, slide):
         report.add(stage, "seconds, file to features", median_seconds(extract))
 
 
-def run_baseline(report, script, slide):
+def run_baseline(report, slide):
     environment = os.environ | {"BASELINE_RANDOM_WEIGHTS": "1"}
+    script = Path(__file__).with_name("yardstick.py")
     done = subprocess.run([sys.executable, script, slide], env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         report.add("baseline", "error", done.stderr.strip().rpartition("\n")[2], "not run")
@@ -207,7 +209,7 @@ def opened(slide, recipe):
         yield section.patches
 
 
-def run(slide, model, runtime, baseline=None):
+def run(slide, model, runtime, baseline=False):
     device, bundle, report = backend.device_of(runtime), model and Bundle.open(model), Report()
     recipe = bundle.recipe if bundle else PLAIN
     print("| Stage | What | Value | Verdict |\n|---|---|---|---|")
@@ -222,7 +224,7 @@ def run(slide, model, runtime, baseline=None):
         with report.trying("PyTorch"):
             check_torch(report, device, slide)
     if baseline:
-        run_baseline(report, baseline, slide)
+        run_baseline(report, slide)
     return report.rows
 
 
@@ -230,7 +232,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path)
     parser.add_argument("--slide", type=Path, help="default: a drawn 20x slide of 20,000 patches")
-    parser.add_argument("--baseline", type=Path, help="the yardstick script of docs/performance.md")
+    parser.add_argument("--baseline", action="store_true", help="also time yardstick.py")
     parser.add_argument("--device", type=int)
     parser.add_argument("--cuda-api", choices=["cuda-bindings", "pycuda"], default="cuda-bindings")
     parser.add_argument("--out", type=Path, default="gpu_check.json")

@@ -100,11 +100,10 @@ def tables(places, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds glas/, tcga_lung/, pcam/ and scanners/")
-    parser.add_argument("--tools", type=Path, required=True, help="holds mosaic.py and rescan.py")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3)
     given = parser.parse_args()
-    places = Places(given.data.absolute(), given.tools.absolute(), given.out.absolute())
+    places = Places(given.data.absolute(), given.out.absolute())
     places.prepare()
     with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn"), one_thread) as pool:
         jobs = [pool.submit(stored, places, name, seed, *rest) for seed in range(given.seeds) for name, *rest in TRIALS]

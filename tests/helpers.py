@@ -1,6 +1,7 @@
 """Small tools that several test files use."""
 
 import csv
+import shutil
 import sys
 import time
 from importlib.metadata import entry_points
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.bundle import Bundle, write_manifest
 from mil_engine.model.recipe import Recipe
 from mil_engine.patching.reader import read_batches
 from mil_engine.scoring.pipeline import open_section
@@ -42,6 +44,12 @@ def section_of(path, patch_um=64, patch_px=64, **options):
 
 def pixels_of(patches, batch=5):
     return np.concatenate(list(read_batches(patches, batch)))
+
+
+def edited_bundle(lab, folder, **changes):
+    shutil.copytree(lab.bundle, folder, copy_function=lambda source, target: Path(target).hardlink_to(source))
+    write_manifest(folder, Bundle.open(folder).manifest.model_copy(update=changes))
+    return folder
 
 
 def read_csv(path):

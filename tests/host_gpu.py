@@ -13,8 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
+from mil_engine.backends.gpu import backend, ort_cuda
 from mil_engine.backends.gpu.device import Buffer, Device, Stream
 from mil_engine.backends.gpu.nvrtc import SOURCE
+from mil_engine.backends.gpu.ort_cuda import OrtNetwork
+from mil_engine.backends.ort import cpu_session, session_options
 from mil_engine.core.errors import BackendError, DamagedTileError, OutOfDeviceMemoryError
 from mil_engine.inputs.slides.jpeg import decode_jpeg
 
@@ -197,3 +200,16 @@ class HostDecoder:
 
     def close(self):
         pass
+
+
+def run_cuda_on_host(monkeypatch):
+    """The `cuda` backend then runs on host memory, with ONNX Runtime's CPU provider."""
+
+    def on_host(device, bundle, source):
+        return Queued(device, OrtNetwork(cpu_session(bundle.file(source), session_options(1)), device.stream(), "cpu"))
+
+    device = HostDevice(128 << 20)
+    monkeypatch.setattr(backend, "open_device", lambda index, api: device)
+    monkeypatch.setattr(ort_cuda, "require_provider", lambda: None)
+    monkeypatch.setattr(ort_cuda, "load_network", on_host)
+    return device

@@ -5,13 +5,11 @@ import pytest
 
 import gpu_check
 from helpers import damage_tile, pixels_of, recipe, section_of
-from host_gpu import HostDecoder, HostDevice, Pixelwise, Queued
+from host_gpu import HostDecoder, HostDevice, Pixelwise, Queued, run_cuda_on_host
 from mil_engine import Runtime, Scorer
-from mil_engine.backends.gpu import backend, decoder_check, feed, nvjpeg, ort_cuda
+from mil_engine.backends.gpu import decoder_check, feed, nvjpeg, ort_cuda
 from mil_engine.backends.gpu.encoder import GpuEncoder, batch_for
 from mil_engine.backends.gpu.nvrtc import compile_kernels
-from mil_engine.backends.gpu.ort_cuda import OrtNetwork
-from mil_engine.backends.ort import cpu_session, session_options
 from mil_engine.core.errors import OutOfDeviceMemoryError
 from mil_engine.inputs.slides.slide import open_slide
 from mil_engine.patching.patches import Patches, patches_of
@@ -147,16 +145,7 @@ def test_gpu_decoding_is_off_until_approved_and_never_if_it_hides_damage(monkeyp
 
 @pytest.fixture
 def device(monkeypatch):
-    """The `cuda` backend then runs on host memory, with ONNX Runtime's CPU provider."""
-
-    def on_host(device, bundle, source):
-        return Queued(device, OrtNetwork(cpu_session(bundle.file(source), session_options(1)), device.stream(), "cpu"))
-
-    device = HostDevice(128 << 20)
-    monkeypatch.setattr(backend, "open_device", lambda index, api: device)
-    monkeypatch.setattr(ort_cuda, "require_provider", lambda: None)
-    monkeypatch.setattr(ort_cuda, "load_network", on_host)
-    return device
+    return run_cuda_on_host(monkeypatch)
 
 
 def test_the_whole_gpu_backend_with_io_binding_equals_the_cpus(lab, scorer, device):

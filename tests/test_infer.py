@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -17,7 +16,7 @@ from PIL import Image
 from shapely.geometry import shape
 from sklearn.metrics import roc_auc_score
 
-from helpers import cli, read_csv
+from helpers import cli, edited_bundle, read_csv
 from mil_engine import Result, Runtime, Scorer
 from mil_engine.backends import openvino_cpu
 from mil_engine.backends.base import HeadOutputs
@@ -47,9 +46,10 @@ def test_test_slides_get_their_labels_and_lesions(lab, tmp_path):
         assert result["probabilities"]["tumor"] == pytest.approx(trained[result["slide_id"]], abs=0.02)
         assert result["seconds"]["total"] > result["seconds"]["encode"] > 0
         rows = read_csv(folder / "patches.csv")
-        assert list(rows[0]) == ["x", "y", "size", "attention", "score_tumor"]
-        x, y, _, attention, score = np.array([list(row.values()) for row in rows], float).T
+        assert list(rows[0]) == ["x", "y", "size", "attention", "score_tumor", "exact"]
+        x, y, _, attention, score, exact = np.array([list(row.values()) for row in rows], float).T
         assert (len(rows), attention.sum()) == (result["patches"], pytest.approx(1, abs=1e-4))
+        assert exact.sum() == result["patches_encoded"] == result["patches"]
         assert lesion or (score >= 0.5).mean() < 0.05
         truth += list(np.hypot(x + 32 - lesion.x, y + 32 - lesion.y) < lesion.radius if lesion else x < 0)
         scores += list(score)
@@ -142,12 +142,6 @@ def test_a_rerun_skips_what_is_current_and_keeps_other_results(lab, tmp_path):
     assert run(status=1)[0].status == "error"
     assert sorted(path.name for path in (out / "a").iterdir()) == ["notes.txt", "result.json"]
     assert [row["slide_id"] for row in read_csv(out / "results.csv")] == ["a", "slide_14"]
-
-
-def edited_bundle(lab, folder, **changes):
-    shutil.copytree(lab.bundle, folder, copy_function=lambda source, target: Path(target).hardlink_to(source))
-    write_manifest(folder, Bundle.open(folder).manifest.model_copy(update=changes))
-    return folder
 
 
 def test_another_model_scores_again_and_its_threshold_decides(lab, scorer, tmp_path):

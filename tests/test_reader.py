@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -27,6 +28,7 @@ from mil_engine.patching.patches import Patches
 from mil_engine.patching.reader import read_batches
 from synthetic import draw_tissue, write_svs
 
+BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 SEEDED = settings(derandomize=True, deadline=None, database=None)
 
 
@@ -130,18 +132,9 @@ def test_fast_reader_steps_aside_when_its_colours_differ(tmp_path):
 @pytest.mark.parametrize(("scale", "level"), [([], 0), (["--mpp", "0.243", "--downsamples", "1", "2", "4", "32"], 1)])
 def test_mosaic_codecs_equal_openslide(shared, tmp_path, codec, scale, level):
     path = tmp_path / "a.svs"
-    command = [
-        sys.executable,
-        "-B",
-        shared / "tools" / "mosaic.py",
-        "bench",
-        path,
-        "--tissue-mm2",
-        "0.1",
-        "--codec",
-        codec,
-    ]
-    subprocess.run([*command, *scale], check=True)
+    pool = shared / "data" / "pcam" / "valid.tar.gz"
+    command = [sys.executable, BENCHMARKS / "mosaic.py", "bench", path, "--pool", pool, "--tissue-mm2", "0.1"]
+    subprocess.run([*command, "--codec", codec, *scale], check=True)
     section = section_of(path, 128, 224)
     assert isinstance(section.patches.tiles, TiffTiles)
     assert section.grid.level.index == level
@@ -155,7 +148,7 @@ def test_features_equal_the_baseline_and_other_tools(shared, tmp_path):
     cli("mil-train", "extract", slide, "--out", tmp_path, *options)
     ours = read_features(source_of(tmp_path / "cmu-1-small-region.h5"))
     np.save(tmp_path / "coords.npy", ours.layout.coords)
-    command = [sys.executable, "-B", shared / "tools" / "baseline.py", slide, "--patch-um", "127.744"]
+    command = [sys.executable, BENCHMARKS / "yardstick.py", slide, "--patch-um", "127.744"]
     printed = subprocess.check_output([*command, "--coords", tmp_path / "coords.npy", "--out", tmp_path / "theirs.npz"])
     assert json.loads(printed)["patches"] == len(ours.features)
     assert np.abs(ours.features - np.load(tmp_path / "theirs.npz")["features"]).max() < 1e-3

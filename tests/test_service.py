@@ -103,8 +103,8 @@ def test_submit_poll_fetch(lab, jobs, slides):
 
 
 def test_a_full_queue_answers_429(lab, jobs, slides, monkeypatch):
-    release, infer = threading.Event(), jobs.scorer.model.answer
-    monkeypatch.setattr(jobs.scorer.model, "answer", lambda *given: release.wait(60) and infer(*given))
+    release, infer = threading.Event(), jobs.scorer.models[0].answer
+    monkeypatch.setattr(jobs.scorer.models[0], "answer", lambda *given: release.wait(60) and infer(*given))
     client = client_of(jobs, slides)
     for name in "abc":
         shutil.copy(lab.slide(12), slides / f"{name}.svs")

@@ -15,7 +15,7 @@ from mil_train.cohort.slides import find_task, join
 from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations
 
-BIN = Path(sys.executable).parent
+BIN, TOOLS = Path(sys.executable).parent, Path(__file__).parent.parent
 MOSAIC_PATCHES, GLAS_PATCHES = ("--patch-um", 96, "--patch-px", 96), ("--patch-um", 59.5, "--patch-px", 96)
 RESCANNED = 80
 MOSAICS = {
@@ -32,13 +32,13 @@ def command(*words, **options):
 @dataclass(frozen=True)
 class Places:
     data: Path
-    tools: Path
     out: Path
 
     def rescans(self):
         """Name to the options of `rescan.py`."""
-        scanners = sorted(path for path in (self.data / "scanners").glob("*.png") if path.stem != "aperio-cs2")
-        return {path.stem: ("--scanner", path) for path in scanners} | {
+        usual = self.data / "scanners" / "aperio-cs2.png"
+        scanners = sorted(path for path in usual.parent.glob("*.png") if path != usual)
+        return {path.stem: ("--scanner", path, "--reference", usual) for path in scanners} | {
             "density 0.4": ("--density", 0.4),
             "density 1.5": ("--density", 1.5),
             "blur 0.6 um": ("--blur-um", 0.6),
@@ -64,13 +64,13 @@ class Places:
         pcam = self.data / "pcam"
         pools = "--train-pool", pcam / "train.tar.gz", "--test-pool", pcam / "valid.tar.gz"
         for name, options in MOSAICS.items():
-            tool = sys.executable, "-B", self.tools / "mosaic.py", "cohort"
+            tool = sys.executable, TOOLS / "mosaic.py", "cohort"
             self.once(f"draw {name}", *tool, self.out / name, "--stain-sd", 0.25, *pools, *options)
             if name != "large":
                 self.extract(name, self.out / name / "slides", MOSAIC_PATCHES)
         slides = sorted((self.out / "mosaics" / "slides").glob("test_*"))[:RESCANNED]
         for name, options in self.rescans().items():
-            tool = sys.executable, "-B", self.tools / "rescan.py"
+            tool = sys.executable, TOOLS / "rescan.py"
             self.once(f"rescan {name}", *tool, *slides, "--out", self.out / name, *options)
             self.extract(name, self.out / name, MOSAIC_PATCHES)
             shutil.rmtree(self.out / name, ignore_errors=True)

@@ -29,7 +29,7 @@ from mil_train.extraction.encoders.choice import EncoderChoice
 from mil_train.extraction.extract import Extractor
 from mil_train.extraction.twins import encode_twins
 from mil_train.training.fit import fit
-from robustness.cohorts import BIN, GLAS_PATCHES, cohort, command
+from robustness.cohorts import BIN, GLAS_PATCHES, TOOLS, cohort, command
 
 SIZES = {"100 to 400": ((100, 400), 240), "50": ((50, 50), 240), "1,000": ((1000, 1000), 96)}
 SIZES |= {"5,000": ((5000, 5000), 48), "20,000": ((20_000, 20_000), 24)}  # the range of patches, and bags of each class
@@ -171,7 +171,7 @@ def commands(places):
         figures["large"] = infer(large, folder)
 
         extractor, seconds = Extractor(Path(folder, "none"), EncoderChoice(), SlideOptions()), Seconds()
-        tool = places.tools / "mosaic.py", "bench", Path(folder, "20x.svs"), "--tissue-mm2", 82
+        tool = TOOLS / "mosaic.py", "bench", Path(folder, "20x.svs"), "--tissue-mm2", 82
         command(BIN / "python", "-B", *tool, "--pool", places.data / "pcam" / "valid.tar.gz")
         start = time.perf_counter()
         section = open_section(Path(folder, "20x.svs"), extractor.recipe, SlideOptions(), seconds)

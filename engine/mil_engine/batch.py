@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from mil_engine.backends.base import Progress, Runtime, no_progress
+from mil_engine.backends.choose import GPU_BACKENDS
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.discover import Source
 from mil_engine.inputs.slides.slide import SlideOptions
-from mil_engine.model.bundle import Bundle
 from mil_engine.outputs.folder import Output
 from mil_engine.outputs.table import ResultsTable
-from mil_engine.scorer import Scorer
+from mil_engine.scorer import Models, Scorer, open_bundles
 from mil_engine.scoring.result import Result
 
 
 def score_batch(
     sources: Sequence[Source],
-    model: Path | None,
+    model: Models,
     runtime: Runtime,
     options: SlideOptions,
     output: Output,
@@ -33,24 +32,24 @@ def score_batch(
 
     from mil_engine.core.cluster import spread
 
-    bundle = Bundle.open(model)
-    folder, output = bundle.folder.absolute(), replace(output, folder=output.folder.absolute())
+    bundles, output = open_bundles(model), replace(output, folder=output.folder.absolute())
+    folders, places = [bundle.folder.absolute() for bundle in bundles], output.split([each.name for each in bundles])
 
-    def start() -> Callable[[Source], Result]:
-        scorer = Scorer(folder, runtime, options)
+    def start() -> Callable[[Source], list[Result]]:
+        scorer = Scorer(folders, runtime, options)
         return lambda source: scorer.submit(source, output).result()
 
-    def give_up(source: Source, reason: str) -> Result:
-        unknown = dict.fromkeys(("backend", "device", "precision"), "unknown")
+    def give_up(source: Source, reason: str) -> list[Result]:
         fields = {"slide_id": source.slide_id, "status": "error", "message": f"{source.path}: {reason}"}
-        result = Result.model_validate(fields | unknown | {"model_hash": bundle.hash})
-        return output.write(result, None, Seconds())
+        fields |= dict.fromkeys(("backend", "device", "precision"), "unknown")
+        failures = (Result.model_validate(fields | {"model": each.name, "model_hash": each.hash}) for each in bundles)
+        return [place.write(failure, None, Seconds()) for place, failure in zip(places, failures, strict=True)]
 
     try:
         everywhere = [replace(source, path=source.path.absolute()) for source in sources]
-        for _, result in spread(
-            ray_address, start, everywhere, runtime.backend in ("auto", "tensorrt", "cuda"), give_up
-        ):
-            yield result
+        on_gpus = runtime.backend in ("auto", *GPU_BACKENDS)
+        for _, results in spread(ray_address, start, everywhere, on_gpus, give_up):
+            yield from results
     finally:
-        ResultsTable(output.folder).refresh()
+        for place in places:
+            ResultsTable(place.folder).refresh()

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +14,7 @@ from mil_engine.core.timing import Seconds
 from mil_engine.inputs.discover import Source
 from mil_engine.inputs.features.discover import find_inputs
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.bundle import Bundle
 from mil_engine.outputs.folder import Output
 from mil_engine.outputs.table import ResultsTable
 from mil_engine.scoring.model import Model
@@ -24,16 +25,28 @@ log = logging.getLogger(__name__)
 
 IN_FLIGHT = 3  # one slide opening, one in the model, one being written
 
+Models = Path | str | Sequence[Path | str] | None
+
+
+def open_bundles(folders: Models) -> list[Bundle]:
+    several = [folders] if isinstance(folders, Path | str) else folders or []
+    bundles = [Bundle.open(folder) for folder in several] or [Bundle.open()]
+    if len({bundle.name.casefold() for bundle in bundles}) < len(bundles):
+        raise UsageError("two models have one name, and their results go by their names; rename one bundle")
+    return bundles
+
 
 class Scorer:
-    """A loaded model. Use it in a `with` block, from any number of threads."""
+    """One loaded model, or several. Use it in a `with` block, from any number of threads."""
 
     def __init__(
-        self, model: Path | str | None = None, runtime: Runtime | None = None, options: SlideOptions | None = None
+        self, model: Models = None, runtime: Runtime | None = None, options: SlideOptions | None = None
     ) -> None:
+        bundles = open_bundles(model)
+        recipes = [bundle.manifest.recipe for bundle in bundles]
+        self.models = [Model(each, runtime or Runtime(), recipes.count(each.manifest.recipe) > 1) for each in bundles]
+        self.bundle, self.backend = self.models[0].bundle, self.models[0].backend
         self.options = options or SlideOptions()
-        self.model = Model(model, runtime or Runtime())
-        self.bundle, self.backend = self.model.bundle, self.model.backend
         self._pool = ThreadPoolExecutor(IN_FLIGHT, "mil-slide")
         self._device = threading.Lock()
         self._closing = threading.Event()
@@ -43,11 +56,13 @@ class Scorer:
         sources = find_inputs([Path(path)])
         if len(sources) != 1:
             raise UsageError(f"{path} holds {len(sources)} slides; use score_many")
+        if len(self.models) != 1:
+            raise UsageError(f"{len(self.models)} models give as many results; use score_many")
         (result,) = self.score_sources(sources, Output(Path(out)) if out else None)
         return result
 
     def score_many(self, paths: Iterable[Path | str], out: Path | str | None = None) -> Iterator[Result]:
-        """Score files and folders, yielding each slide's result in order and going on past bad ones."""
+        """Score files and folders, yielding each slide's results in order and going on past bad ones."""
         return self.score_sources(find_inputs(map(Path, paths)), Output(Path(out)) if out else None)
 
     def score_sources(
@@ -56,58 +71,72 @@ class Scorer:
         futures = [self.submit(source, output, progress) for source in sources]
         try:
             for future in futures:
-                yield future.result()
+                yield from future.result()
         finally:
             for future in futures:
                 future.cancel()
-            if output:
-                ResultsTable(output.folder).refresh()
+            for each in self.outputs(output) if output else ():
+                ResultsTable(each.folder).refresh()
+
+    def outputs(self, output: Output) -> list[Output]:
+        """Where each model's results go."""
+        return output.split([model.bundle.name for model in self.models])
 
     def submit(
         self, source: Source, output: Output | None, progress: Progress = no_progress, refusal: str = ""
-    ) -> Future[Result]:
-        """Queue a slide, or record a `refusal` as its result. `results.csv` is the caller's to refresh."""
+    ) -> Future[list[Result]]:
+        """Queue a slide for a result from each model, or record a `refusal` as that. `results.csv` is not refreshed."""
 
         def unless_closing(done: int, total: int) -> None:
             if self._closing.is_set():
                 raise CancelledError
             progress(done, total)
 
-        return self._pool.submit(self._score, source, output, unless_closing, refusal)
+        def score() -> list[Result]:
+            places = self.outputs(output) if output else [None for _ in self.models]
+            with closing(Reading(source, self.options)) as reading:
+                return [
+                    self._score(model, reading, place, unless_closing, refusal)
+                    for model, place in zip(self.models, places, strict=True)
+                ]
 
-    def failure(self, source: Source, error: BaseException) -> Result:
-        return self.model.failure(Reading(source, self.options), error)
+        return self._pool.submit(score)
 
-    def _score(self, source: Source, output: Output | None, progress: Progress, refusal: str) -> Result:
-        model, seconds = self.model, Seconds()
-        with closing(Reading(source, self.options)) as reading:
-            earlier = output.stored(source.slide_id) if output else None
-            if output and earlier and not refusal and output.is_current(earlier, model.blank(reading)):
-                log.info("%s was scored already; --redo scores it again", source.slide_id)
-                return earlier
-            try:
-                if refusal:
-                    raise InputError(refusal)
-                model.prepare(reading, seconds)
-                with self._device:
-                    result, evidence = model.answer(reading, seconds, progress)
-                reading.require_unchanged()
-            except (MilError, OSError, MemoryError) as error:
-                result, evidence = model.failure(reading, error), None
-            if not output or (earlier and not source.fingerprint()):  # a wrong path must not cost a slide its result
-                return result
-            try:
-                return output.write(result, evidence, seconds)
-            except OSError as error:
-                cause = f"cannot write to {output.folder} ({error.strerror}); check its space and rights"
-                return model.failure(reading, MilError(cause))
+    def failures(self, source: Source, error: BaseException) -> list[Result]:
+        return [model.failure(Reading(source, self.options), error) for model in self.models]
+
+    def _score(self, model: Model, reading: Reading, output: Output | None, progress: Progress, refusal: str) -> Result:
+        source, seconds = reading.source, Seconds()
+        earlier = output.stored(source.slide_id) if output else None
+        if output and earlier and not refusal and output.is_current(earlier, model.blank(reading)):
+            log.info("%s was scored already; --redo scores it again", source.slide_id)
+            return earlier
+        try:
+            if refusal:
+                raise InputError(refusal)
+            model.prepare(reading, seconds)
+            with self._device:
+                result, evidence = model.answer(reading, seconds, progress)
+            reading.require_unchanged()
+        except (MilError, OSError, MemoryError) as error:
+            result, evidence = model.failure(reading, error), None
+        if model is self.models[-1]:
+            reading.forget_features()
+        if not output or (earlier and not source.fingerprint()):  # a wrong path must not cost a slide its result
+            return result
+        try:
+            return output.write(result, evidence, seconds)
+        except OSError as error:
+            cause = f"cannot write to {output.folder} ({error.strerror}); check its space and rights"
+            return model.failure(reading, MilError(cause))
 
     def close(self) -> None:
         """Stop at the next batch, dropping unfinished slides, and give back the device."""
         if not self._closing.is_set():
             self._closing.set()
             self._pool.shutdown(cancel_futures=True)
-            self.backend.close()
+            for model in self.models:
+                model.backend.close()
 
     def __enter__(self) -> Self:
         return self

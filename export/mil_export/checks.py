@@ -81,7 +81,8 @@ def check_slides(bundle: Bundle, precision: Precision, slides: Sequence[Source],
     calibration, probability_errors, score_errors = bundle.manifest.calibration, [], []
     with ExitStack() as stack:
         backends = [
-            stack.enter_context(closing(start_backend(bundle, Runtime(precision=each)))) for each in (precision, "fp32")
+            stack.enter_context(closing(start_backend(bundle, Runtime(precision=each, exhaustive=True))))
+            for each in (precision, "fp32")
         ]
         for source in slides:
             outputs = []

@@ -9,30 +9,44 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mil_engine.backends.gpu import plans, tensorrt
-from mil_engine.backends.gpu.backend import gpu_precisions
+from mil_engine.backends.base import no_progress
+from mil_engine.backends.gpu import tensorrt
 from mil_engine.backends.gpu.device import Device, open_device
+from mil_engine.backends.ort import OrtEncoder
+from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.errors import BackendError, ModelError, UsageError
 from mil_engine.core.precision import Precision
-from mil_engine.core.storage import file_sha256, temporary_name
+from mil_engine.core.storage import temporary_name
 from mil_engine.inputs.discover import Source, find_slides
 from mil_engine.inputs.slides.slide import SlideOptions
-from mil_engine.model.bundle import HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file, write_manifest
+from mil_engine.model.bundle import HEAD, Manifest, encoder_file, write_manifest
+from mil_engine.model.parity import SCREENER_LIMIT, feature_error
 from mil_engine.model.recipe import Recipe
-from mil_export.checks import check_encoder, check_features, check_head, check_slides, failure, require, typical_bag
+from mil_engine.model.screening import SCREENER
+from mil_engine.patching.patches import patches_of
+from mil_export.checks import (
+    check,
+    check_encoder,
+    check_features,
+    check_head,
+    require,
+    typical_bag,
+)
+from mil_export.draft import Draft, publish
 from mil_export.heads import export_head
 from mil_export.int8.quantise import quantise
 from mil_export.int8.sample import sample_patches
+from mil_export.screener.distil import Material, NoScreenerError, Stage, distil, find_material
 from mil_train.extraction.encoders.choice import EncoderChoice
 from mil_train.extraction.encoders.load import load_encoder
 from mil_train.extraction.encoders.network import PatchEncoder
 from mil_train.extraction.encoders.probes import COUNT, probe_patches
 from mil_train.extraction.tracing import export_encoder
 from mil_train.network.checkpoint import Checkpoint
+from mil_train.network.ensemble import Ensemble
 
 log = logging.getLogger(__name__)
 
-OUR_FILES = (MANIFEST, HEAD, PROBES, "encoder*.onnx", "encoder*.onnx.data", "*.plan")
 REPORT = "Please report this, with your versions of torch and onnxruntime."
 
 
@@ -51,13 +65,17 @@ class ExportOptions:
     note: str = ""
     """Shown with every result."""
     slides: SlideOptions = field(default_factory=SlideOptions)
+    screener: bool = True
+    screener_slides: Path | None = None
+    """Default: those that `mil-train --slides` noted beside the checkpoint."""
+    screener_features: Path | None = None
 
 
 def _encoder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[PatchEncoder, Recipe] | None:
     """The encoder that made the training features, as the checkpoint or else the user says."""
     trained, stated = checkpoint.about.recipe, (options.encoder, options.patch_um, options.patch_px)
     if not trained and not any(stated):
-        if options.precision not in (None, "fp32") or options.check_slides:
+        if options.precision not in (None, "fp32") or options.check_slides or options.screener_slides:
             raise UsageError("this model's recipe is unknown; state it with --encoder NAME --patch-um X --patch-px N")
         log.warning("The features' recipe is unknown, so this bundle scores feature files only; see --encoder")
         return None
@@ -107,134 +125,85 @@ def _tensorrt_target() -> Device | None:
         ) from error
 
 
-class _Draft:
-    """The bundle while it is built."""
-
-    def __init__(self, folder: Path, checkpoint: Checkpoint, recipe: Recipe | None, note: str) -> None:
-        self.folder, self.about, self.recipe, self.note = folder, checkpoint.about, recipe, note
-        self.precisions: list[Precision] = []
-        self.checks: list[Check] = []
-        self.plans: list[Plan] = []
-        self.int8_error: float | None = None
-
-    def bundle(self) -> Bundle:
-        manifest = Manifest(
-            task=self.about.task,
-            calibration=self.about.calibration,
-            summary=self.about.summary,
-            checked=self.about.checked,
-            recipe=self.recipe,
-            recipe_stated=bool(self.recipe and not self.about.recipe),
-            note=self.note,
-            precisions=[*self.precisions, "fp32"],
-            files={path.name: file_sha256(path) for path in sorted(self.folder.iterdir())},
-            plans=self.plans,
-            parity=self.checks,
-            int8_error=self.int8_error,
+def _add_encoders(
+    draft: Draft, network: PatchEncoder, probes: Pixels, reference: Floats, options: ExportOptions
+) -> None:
+    assert draft.recipe
+    folder, recipe, (calibration_slides, checked_slides) = draft.folder, draft.recipe, _slides(options)
+    log.info("Exporting the encoder")
+    exact = folder / encoder_file("fp32")
+    export_encoder(network, recipe.patch_px, exact)
+    draft.checks += require([check_encoder(exact, probes, reference, "fp32")], REPORT)
+    for precision in network.preset.precisions:
+        if options.precision in (None, "int8", precision):
+            log.info("Exporting the encoder in %s", precision)
+            reduced = network.in_precision(precision)
+            export_encoder(reduced, recipe.patch_px, folder / encoder_file(precision))
+            found = reduced(torch.from_numpy(probes)).numpy()
+            checks = [check_features(f"PyTorch in {precision}", found, reference, precision)]
+            if precision == "fp16":  # ONNX Runtime has no bf16 on the CPU; the engine's self-check covers that
+                checks.append(check_encoder(folder / encoder_file(precision), probes, reference, precision))
+            draft.admit(precision, checks, checked_slides, options.slides)
+    if calibration_slides:
+        log.info(
+            "Calibrating int8 on %d slides, to be checked on %d others", len(calibration_slides), len(checked_slides)
         )
-        return Bundle(self.folder, manifest)
-
-    def admit(self, precision: Precision, checks: list[Check], slides: list[Source], options: ExportOptions) -> None:
-        """Keep a reduced encoder that passes. One that fails is dropped or, if it was asked for, stops the export."""
-        self.precisions.append(precision)
-        if slides and not failure(checks):
-            try:
-                checks = checks + check_slides(self.bundle(), precision, slides, options.slides)
-            except BackendError as error:
-                if precision == options.precision:
-                    raise
-                log.warning("%s was not checked on your slides: %s", precision, error)
-        if precision == options.precision:
-            require(checks, "Choose another --precision.")
-        if failed := failure(checks):
-            log.warning("Leaving out %s: %s", precision, failed)
-            self.precisions.pop()
-            for path in self.folder.glob(f"{encoder_file(precision)}*"):
-                path.unlink()
-        else:
-            self.checks += checks
-
-    def build_engines(self, device: Device | None, asked: Precision | None) -> None:
-        bundle, sources = self.bundle(), [HEAD]
-        if self.recipe:
-            runnable = [each for each in bundle.manifest.precisions if not device or each in gpu_precisions(device)]
-            sources += map(encoder_file, {next(each for each in runnable if each != "int8"), asked or runnable[0]})
-        for source in sources:
-            with device.current() if device else nullcontext():
-                engine = plans.build_plan(bundle, source, device)
-            name = source.replace(".onnx", ".plan")
-            (self.folder / name).write_bytes(engine)
-            fits = {"runtime": tensorrt.runtime_name(), "gpu": plans.gpu_name(device)}
-            self.plans.append(Plan(file=name, source=source, max_rows=plans.max_rows(source), **fits))
+        quantised = folder / encoder_file("int8")
+        quantise(exact, quantised, sample_patches(recipe, calibration_slides, options.slides))
+        on_probes = check_encoder(quantised, probes, reference, "int8")
+        draft.int8_error = on_probes.error
+        draft.admit("int8", [on_probes], checked_slides, options.slides)
 
 
-def _publish(folder: Path, out: Path) -> None:
-    """Put `folder` in place of an older bundle, keeping any file of the user's that lies in it."""
-    if not out.exists():
-        folder.rename(out)
+def _add_screener(draft: Draft, ensemble: Ensemble, network: PatchEncoder, material: Material, stage: Stage) -> None:
+    try:
+        distilled = distil(draft.bundle(), ensemble, network, material, stage)
+    except NoScreenerError as reason:
+        draft.no_screener = str(reason)
         return
-    old = out.rename(temporary_name(out))
-    folder.rename(out)
-    for path in old.iterdir():
-        if not any(map(path.match, OUR_FILES)):
-            path.rename(out / path.name)
-    shutil.rmtree(old)
+    found = OrtEncoder(draft.folder / SCREENER).encode(patches_of(distilled.probes))
+    error = feature_error(found, distilled.estimates)
+    draft.checks += require([check(f"{SCREENER} against PyTorch on generated patches", error, SCREENER_LIMIT)], REPORT)
+    draft.screening = distilled.screening
+    draft.store_probes(coarse=distilled.probes, estimates=distilled.estimates)
 
 
 @torch.no_grad()
-def export(model: Path, out: Path, options: ExportOptions | None = None) -> Manifest:
+def export(
+    model: Path, out: Path, options: ExportOptions | None = None, stage: Stage = lambda _: nullcontext(no_progress)
+) -> Manifest:
     options, out = options or ExportOptions(), out.resolve()
     if out.exists() and not (out.is_dir() and ((out / HEAD).exists() or not any(out.iterdir()))):
         raise UsageError(f"{out} exists and is not a bundle; choose another --out")
     checkpoint = Checkpoint.load(model)
-    calibration_slides, checked_slides = _slides(options)
+    _slides(options)  # a fault in the options should show before the work
+    material = None
+    if options.screener:
+        material = find_material(model, options.screener_slides, options.screener_features, options.slides)
     device = _tensorrt_target() if options.trt else None
     network, recipe = _encoder(checkpoint, options) or (None, None)
     folder = temporary_name(out)
     folder.mkdir(parents=True)
     try:
-        draft = _Draft(folder, checkpoint, recipe, options.note)
+        draft = Draft(folder, checkpoint, recipe, options.note, options.precision)
         log.info("Exporting the heads")
         export_head(checkpoint.ensemble, checkpoint.about.width, folder / HEAD)
         draft.checks += require(check_head(checkpoint, folder / HEAD), REPORT)
 
         probes = probe_patches(recipe.patch_px) if recipe else np.empty(0, np.uint8)
         features = network(torch.from_numpy(probes)) if network else torch.from_numpy(typical_bag(checkpoint, COUNT))
-        reference = features.numpy()
-        np.savez(
-            folder / PROBES, patches=probes, features=reference, bag_logits=checkpoint.ensemble(features)[0].numpy()
+        draft.store_probes(
+            patches=probes, features=features.numpy(), bag_logits=checkpoint.ensemble(features)[0].numpy()
         )
-        if network and recipe:
-            log.info("Exporting the encoder")
-            exact = folder / encoder_file("fp32")
-            export_encoder(network, recipe.patch_px, exact)
-            draft.checks += require([check_encoder(exact, probes, reference, "fp32")], REPORT)
-            for precision in network.preset.precisions:
-                if options.precision in (None, "int8", precision):
-                    log.info("Exporting the encoder in %s", precision)
-                    reduced = network.in_precision(precision)
-                    export_encoder(reduced, recipe.patch_px, folder / encoder_file(precision))
-                    found = reduced(torch.from_numpy(probes)).numpy()
-                    checks = [check_features(f"PyTorch in {precision}", found, reference, precision)]
-                    if precision == "fp16":  # ONNX Runtime has no bf16 on the CPU; the engine's self-check covers that
-                        checks.append(check_encoder(folder / encoder_file(precision), probes, reference, precision))
-                    draft.admit(precision, checks, checked_slides, options)
-            if calibration_slides:
-                log.info(
-                    "Calibrating int8 on %d slides, to be checked on %d others",
-                    len(calibration_slides),
-                    len(checked_slides),
-                )
-                quantised = folder / encoder_file("int8")
-                quantise(exact, quantised, sample_patches(recipe, calibration_slides, options.slides))
-                on_probes = check_encoder(quantised, probes, reference, "int8")
-                draft.int8_error = on_probes.error
-                draft.admit("int8", [on_probes], checked_slides, options)
+        if network:
+            _add_encoders(draft, network, probes, features.numpy(), options)
+        if network and material:
+            _add_screener(draft, checkpoint.ensemble, network, material, stage)
         if options.trt:
-            draft.build_engines(device, options.precision)
+            draft.build_engines(device)
         manifest = draft.bundle().manifest
         write_manifest(folder, manifest)
-        _publish(folder, out)
+        publish(folder, out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     return manifest

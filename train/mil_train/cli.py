@@ -176,7 +176,8 @@ def _train(
     features = features or out / "features"
     if slides:
         found = find_slides([slides])
-        listed = [source for _, source in match_files(rows, found)]
+        matched = match_files(rows, found)
+        listed = [source for _, source in matched]
         if config.target_sensitivity:
             from mil_train.training.fit import plan
 
@@ -186,12 +187,15 @@ def _train(
                 f"{failures} of the sheet's slides failed, as listed above; mend them or delete their rows"
             )
 
+    from mil_train.provenance import Provenance
     from mil_train.run import train
 
     with progress_bar("Training rounds") as progress:
         metrics = train(
             features, sheets, out, config, annotations if annotations.folder else None, ray_address, progress
         )
+    if slides:
+        Provenance([source.path for row, source in matched if row.split != "test"], features).save(out)
     _say_metrics(metrics, out)
     say(f"Model: {out / 'model.pt'}")
 

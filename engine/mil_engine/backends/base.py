@@ -10,6 +10,7 @@ import numpy as np
 
 from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.precision import Precision
+from mil_engine.model.bundle import Bundle
 from mil_engine.patching.patches import Patches
 from mil_engine.patching.reader import read_batches
 
@@ -17,6 +18,7 @@ Progress = Callable[[int, int], None]
 """Called with (patches done, patches in all)."""
 
 ENCODER_INPUT, ENCODER_OUTPUT = "patches", "features"
+SCREENER_BATCH = 32  # on a CPU
 HEAD_INPUT, HEAD_OUTPUTS = "features", ("bag_logits", "patch_scores", "attention")
 
 
@@ -91,6 +93,11 @@ class Runtime:
     decoder: Literal["auto", "cpu", "gpu", "both"] = "auto"
     """Who decodes JPEG tiles beside a GPU backend."""
     cuda_api: Literal["cuda-bindings", "pycuda"] = "cuda-bindings"
+    exhaustive: bool = False
+    """Encode every patch, even if the bundle has a screener."""
+
+    def screens(self, bundle: Bundle) -> bool:
+        return bool(bundle.manifest.screening) and not self.exhaustive
 
 
 @dataclass(frozen=True)
@@ -102,4 +109,5 @@ class Backend:
     precision: Precision
     encoder: Encoder | None
     heads: Heads
+    screener: Encoder | None = None
     close: Callable[[], None] = lambda: None

@@ -14,7 +14,7 @@ from mil_engine.core.errors import BackendError, UsageError
 from mil_engine.core.precision import Precision
 from mil_engine.core.storage import cache_dir, digest, write_text
 from mil_engine.model.bundle import Bundle
-from mil_engine.model.parity import FEATURE_LIMITS
+from mil_engine.model.parity import FEATURE_LIMITS, SCREENER_LIMIT
 
 log = logging.getLogger(__name__)
 
@@ -76,12 +76,14 @@ def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:
 
     On a GPU it runs every time: it takes milliseconds, warms the model up, and sees a rebuilt engine.
     """
-    passed = cache_dir() / "checks" / digest(bundle.hash, machine, backend.precision)
+    passed = cache_dir() / "checks" / digest(bundle.hash, machine, backend.precision, bool(backend.screener))
     if backend.name not in GPU_BACKENDS and passed.exists():
         return
     patches, features, logits = bundle.probes()
     if backend.encoder:
         require_parity(backend.encoder, patches, features, _feature_limit(bundle, backend.precision))
+    if backend.screener:
+        require_parity(backend.screener, *bundle.screener_probes(), SCREENER_LIMIT)
     if not np.allclose(backend.heads.run(features).bag_logits, logits, rtol=1e-3, atol=HEAD_LIMIT):
         raise BackendError("its heads give other logits than at export")
     try:

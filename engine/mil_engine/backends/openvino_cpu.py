@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 
-from mil_engine.backends.base import Backend, HostEncoder, Runtime
+from mil_engine.backends.base import SCREENER_BATCH, Backend, HostEncoder, Runtime
 from mil_engine.backends.ort import OrtHeads
 from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.errors import BackendError, first_line, install_hint
@@ -15,6 +15,7 @@ from mil_engine.core.machine import cores, cpu_name
 from mil_engine.core.precision import Precision
 from mil_engine.core.threads import ordered_map
 from mil_engine.model.bundle import HEAD, Bundle, encoder_file
+from mil_engine.model.screening import SCREENER
 
 # OpenVINO's model converter reports usage as soon as it is imported. We need no converter, and the package
 # loads without one.
@@ -40,9 +41,8 @@ def _core() -> openvino.Core:
 class OpenVinoEncoder(HostEncoder):
     """One stream per core. 16-bit types are a compile option on the fp32 graph; int8 comes from a Q/DQ graph."""
 
-    batch_size = 2
-
-    def __init__(self, model: Path, precision: Precision) -> None:
+    def __init__(self, model: Path, precision: Precision, batch_size: int = 2) -> None:
+        self.batch_size = batch_size
         settings = {
             "PERFORMANCE_HINT": "THROUGHPUT",
             "NUM_STREAMS": cores(),
@@ -89,4 +89,5 @@ def start(bundle: Bundle, runtime: Runtime, precision: Precision) -> Backend:
     """The heads take a thousandth of the time, and stay on ONNX Runtime, where export checked them."""
     graph = encoder_file("int8" if precision == "int8" else "fp32")
     encoder = OpenVinoEncoder(bundle.file(graph), precision) if bundle.manifest.recipe else None
-    return Backend("openvino", cpu_name(), precision, encoder, OrtHeads(bundle.file(HEAD)))
+    screener = OpenVinoEncoder(bundle.file(SCREENER), "fp32", SCREENER_BATCH) if runtime.screens(bundle) else None
+    return Backend("openvino", cpu_name(), precision, encoder, OrtHeads(bundle.file(HEAD)), screener)

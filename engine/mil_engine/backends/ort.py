@@ -10,6 +10,7 @@ from mil_engine.backends.base import (
     ENCODER_INPUT,
     HEAD_INPUT,
     HEAD_OUTPUTS,
+    SCREENER_BATCH,
     Backend,
     Features,
     HeadOutputs,
@@ -22,6 +23,7 @@ from mil_engine.core.machine import cores, cpu_name
 from mil_engine.core.precision import Precision
 from mil_engine.core.threads import ordered_map
 from mil_engine.model.bundle import HEAD, Bundle, encoder_file
+from mil_engine.model.screening import SCREENER
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library loads
 try:
@@ -49,9 +51,8 @@ def cpu_session(model: Path, options: onnxruntime.SessionOptions) -> onnxruntime
 class OrtEncoder(HostEncoder):
     """One single-threaded call per core, which beats one call on all cores."""
 
-    batch_size = 2
-
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, batch_size: int = 2) -> None:
+        self.batch_size = batch_size
         options = session_options(1)
         # Its integer kernels fit few layers of a symmetric graph, and mixing them with the rest is slower than none.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -84,4 +85,5 @@ def precisions(runtime: Runtime) -> list[Precision]:
 
 def start(bundle: Bundle, runtime: Runtime, precision: Precision) -> Backend:
     encoder = OrtEncoder(bundle.file(encoder_file(precision))) if bundle.manifest.recipe else None
-    return Backend("onnxruntime", cpu_name(), precision, encoder, OrtHeads(bundle.file(HEAD)))
+    screener = OrtEncoder(bundle.file(SCREENER), SCREENER_BATCH) if runtime.screens(bundle) else None
+    return Backend("onnxruntime", cpu_name(), precision, encoder, OrtHeads(bundle.file(HEAD)), screener)

@@ -85,7 +85,8 @@ def _measure(trial: Trial, launched: float) -> dict[str, Any]:
         latencies, results = [], []
         for _ in range(trial.repeats):
             start = time.perf_counter()
-            results.append(result := scorer.submit(source, Output(Path(out), redo=True), note_first).result())
+            (result,) = scorer.submit(source, Output(Path(out), redo=True), note_first).result()
+            results.append(result)
             latencies.append(time.perf_counter() - start)
             if result.status != "ok":
                 raise InputError(result.message)
@@ -104,7 +105,8 @@ def _measure(trial: Trial, launched: float) -> dict[str, Any]:
             heads[size] = float(np.median([seconds_of(partial(scorer.backend.heads.run, bag)) for _ in range(3)]))
     p50, p95 = np.percentile(latencies, [50, 95]).tolist()
     return {
-        **result.model_dump(include={"backend", "precision", "device", "patches", "probabilities"}),
+        **result.model_dump(include={"backend", "precision", "device", "patches", "patches_encoded", "probabilities"}),
+        "mode": "screened" if trial.runtime.screens(scorer.bundle) else "exhaustive",
         "cold_start_s": first_patch[0],
         "p50_s": p50,
         "p95_s": p95,
@@ -117,11 +119,12 @@ def _measure(trial: Trial, launched: float) -> dict[str, Any]:
 
 
 def usable_runtimes(bundle: Bundle, asked: Runtime) -> list[Runtime]:
-    """Each backend and precision that this machine and the bundle allow, narrowed by what was asked."""
+    """Each backend, precision and mode that this machine and the bundle allow, narrowed by what was asked."""
     return [
-        replace(asked, backend=found.backend, precision=precision)
+        replace(asked, backend=found.backend, precision=precision, exhaustive=exhaustive)
         for found in survey(asked)
         for precision in found.precisions
+        for exhaustive in ((False, True) if asked.screens(bundle) else (True,))
         if asked.backend in ("auto", found.backend)
         and asked.precision in (None, precision)
         and precision in bundle.manifest.precisions

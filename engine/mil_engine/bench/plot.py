@@ -7,13 +7,18 @@ from PIL import Image, ImageDraw, ImageFont
 
 from mil_engine.outputs.pictures import COLOURS
 
-LEFT, BAR, ROW = 190, 620, 26
+LEFT, BAR, ROW = 280, 620, 26
 
 
 def bench_plot(rows: Sequence[dict[str, Any]], hardware: str) -> Image.Image:
     """Bars of patches per second for each trial, and of the first trial's head latency against bag size."""
     rates = [
-        (f"{row['backend']} {row['precision']}" if not shade else "", f"{row[key]:,.0f} {name}", row[key], shade)
+        (
+            f"{row['backend']} {row['precision']}, {row['mode']}" if not shade else "",
+            f"{row[key]:,.0f} {name}",
+            row[key],
+            shade,
+        )
         for row in rows
         for shade, (key, name) in enumerate(
             [

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mil_engine import Runtime, SlideOptions
 
 FIGURES = {
+    "patches encoded": "patches_encoded",
     "cold start, s": "cold_start_s",
     "slide p50, s": "p50_s",
     "slide p95, s": "p95_s",
@@ -28,9 +29,11 @@ FIGURES = {
 
 def _table(rows: list[dict[str, Any]]) -> list[str]:
     figures = {title: [row[key] for row in rows] for title, key in FIGURES.items()}
-    figures |= {f"stage {stage}, s": [row["stages_s"][stage] for row in rows] for stage in rows[0]["stages_s"]}
+    stages = sorted(dict.fromkeys(stage for row in rows for stage in row["stages_s"]), key="total".__eq__)
+    figures |= {f"stage {stage}, s": [row["stages_s"].get(stage) for row in rows] for stage in stages}
     figures |= {f"heads at {int(size):,}, s": [row["heads_s"][size] for row in rows] for size in rows[0]["heads_s"]}
     lines = [" " * 26 + "".join(f"{row['backend'] + ' ' + row['precision']:>18}" for row in rows)]
+    lines.append(" " * 26 + "".join(f"{row['mode']:>18}" for row in rows))
     for title, values in figures.items():
         cells = (
             "-" if value is None else f"{value:,.{0 if value >= 100 else 3 if value < 1 else 1}f}" for value in values
@@ -55,7 +58,7 @@ def _table(rows: list[dict[str, Any]]) -> list[str]:
 def main(
     slide: Path, model: Path | None, repeats: int, out: Path, as_json: bool, options: SlideOptions, runtime: Runtime
 ) -> None:
-    """Time SLIDE on each usable backend and precision. Run it while the machine is otherwise idle."""
+    """Time SLIDE on each usable backend and precision, screened and exhaustive. Keep the machine otherwise idle."""
     from mil_engine.bench.measure import Trial, run_trial, usable_runtimes
     from mil_engine.bench.plot import bench_plot
     from mil_engine.core.errors import MilError
@@ -73,7 +76,7 @@ def main(
             click.echo(printable(failures[-1]), err=True)
     if rows:
         hardware = ", ".join([f"{cores()} cores of {cpu_name()}", *({row["device"] for row in rows} - {cpu_name()})])
-        about = {"format_version": 1, "hardware": hardware, "encoder": bundle.recipe.encoder, "repeats": repeats}
+        about = {"format_version": 2, "hardware": hardware, "encoder": bundle.recipe.encoder, "repeats": repeats}
         content = about | {"results": rows, "failures": failures}
         write_text(out / "bench.json", json.dumps(content, indent=1))
         write_bytes(out / "bench.png", image_bytes(bench_plot(rows, hardware), "PNG"))

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import click
@@ -69,13 +70,18 @@ class Command(click.Command):
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal; elsewhere a line now and then."""
     if not sys.stderr.isatty():
-        last = time.monotonic()
+        said = began = time.monotonic()
+        first = latest = 0
 
         def line(done: int, total: int) -> None:
-            nonlocal last
-            if time.monotonic() - last > PLAIN_PROGRESS_EVERY_S:
-                last = time.monotonic()
-                print(f"{title}: {done} of {total}", file=sys.stderr, flush=True)
+            nonlocal said, began, first, latest
+            now = time.monotonic()
+            if done < latest or not done:  # the next slide or stage
+                began, first = now, done
+            latest = done
+            if now - said > PLAIN_PROGRESS_EVERY_S and done > first:
+                said, left = now, timedelta(seconds=round((total - done) * (now - began) / (done - first)))
+                print(f"{title}: {done} of {total}, {left} left", file=sys.stderr, flush=True)
 
         yield line
         return
@@ -87,4 +93,10 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     with Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
         task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+        def update(done: int, total: int) -> None:
+            if done < bar.tasks[0].completed:
+                bar.reset(task)
+            bar.update(task, completed=done, total=total)
+
+        yield update

@@ -25,7 +25,7 @@ def _show_devices(runtime: Runtime) -> None:
 
 @click.command(cls=Command)
 @click.argument("inputs", metavar="SLIDE_OR_DIR_OR_FEATURES...", nargs=-1, type=shared.PATH)
-@shared.model_option
+@shared.models_option
 @shared.out_option
 @click.option("--json", "as_json", is_flag=True, help="Print each result.json as one line.")
 @shared.ome_option
@@ -40,7 +40,7 @@ def _show_devices(runtime: Runtime) -> None:
 @click.version_option(package_name="slidemil")
 def main(
     inputs: tuple[Path, ...],
-    model: Path | None,
+    models: tuple[Path, ...],
     out: Path,
     as_json: bool,
     ome_tiff: bool,
@@ -69,26 +69,30 @@ def main(
     from mil_engine.scorer import Scorer
 
     def show(result: Result) -> None:
+        model = result.model if len(models) > 1 else ""
+        line = f"{model}: {result.summary()}" if model else result.summary()
         if as_json:
             print(result.as_line(), flush=True)
         if result.status != "ok":
-            click.echo(printable(result.summary()), err=True)
+            click.echo(printable(line), err=True)
         elif not as_json:
-            say(f"{result.summary()} -> {out / result.slide_id}")
+            say(f"{line} -> {out / model / result.slide_id}")
 
     output = Output(out, ome_tiff, redo)
     if watch:
         from mil_engine.service.watch import watch_until_stopped
 
-        with Scorer(model, runtime, options) as scorer:
+        with Scorer(models, runtime, options) as scorer:
             watch_until_stopped(scorer, inputs, output, settle, show)
         return
 
-    sources, failures = take_shard(find_inputs(inputs), *shard), 0
+    sources, failures = take_shard(find_inputs(inputs), *shard), set()
     with progress_bar(f"Patches ({len(sources)} slides)" if len(sources) > 1 else "Patches") as progress:
-        for result in score_batch(sources, model, runtime, options, output, ray_address, progress):
+        for result in score_batch(sources, models, runtime, options, output, ray_address, progress):
             show(result)
-            failures += result.status != "ok"
+            if result.status != "ok":
+                failures.add(result.slide_id)
     if len(sources) > 1:
-        click.echo(f"Scored {len(sources) - failures} of {len(sources)} slides; see {out / 'results.csv'}", err=True)
+        table = out / ("*" if len(models) > 1 else "") / "results.csv"
+        click.echo(f"Scored {len(sources) - len(failures)} of {len(sources)} slides; see {table}", err=True)
     sys.exit(1 if failures else 0)

@@ -73,6 +73,12 @@ def _shard(context: click.Context, option: click.Parameter, value: str | None) -
     return int(found[1]), int(found[2])
 
 
+def _only_one(context: click.Context, option: click.Parameter, values: tuple[Path, ...]) -> Path | None:
+    if len(values) > 1:
+        raise click.BadParameter("this command takes one model; `mil-infer` takes several, also with --watch")
+    return values[0] if values else None
+
+
 WEIGHTS: dict[str, Any] = {
     "type": click.Path(exists=True, path_type=Path),
     "help": "The encoder's weights, instead of a download.",
@@ -83,7 +89,12 @@ DEVICE: dict[str, Any] = {
     "help": "The GPU to use. Default: the first, if there is one.",
 }
 
-model_option = click.option("--model", type=PATH, help="The bundle. Default: $MIL_MODEL, then ./model.mil.")
+MODEL_HELP = "The bundle. Default: $MIL_MODEL, then ./model.mil."
+
+model_option = click.option("--model", type=PATH, multiple=True, callback=_only_one, help=MODEL_HELP)
+models_option = click.option(
+    "--model", "models", type=PATH, multiple=True, help=f"{MODEL_HELP} Several get a folder each in --out."
+)
 out_option = click.option("--out", type=FOLDER, default="results", show_default=True, help="Where the results go.")
 ome_option = click.option("--ome-tiff", is_flag=True, help="Also write heatmap.ome.tif.")
 settle_option = click.option(
@@ -117,4 +128,5 @@ runtime_options = group(
         },
     ),
     (["--cuda-api"], {"type": click.Choice(["cuda-bindings", "pycuda"]), "default": "cuda-bindings"}),
+    (["--exhaustive"], {"is_flag": True, "help": "Encode every patch, even if the bundle has a screener."}),
 )

@@ -17,6 +17,7 @@ from mil_engine.core.records import Record
 from mil_engine.core.storage import digest, file_sha256, require_version, write_text
 from mil_engine.model.checked import Checked
 from mil_engine.model.recipe import Recipe
+from mil_engine.model.screening import Screening
 from mil_engine.model.task import Calibration, FeatureSummary, Task
 
 FORMAT_VERSION = 2
@@ -54,6 +55,9 @@ class Manifest(Record):
     summary: FeatureSummary
     checked: Checked | None = None
     """None for a model of format 1."""
+    screening: Screening | None = None
+    no_screener: str = ""
+    """Why export made none."""
     recipe: Recipe | None
     """None for a model trained on features of unknown origin, which scores feature files only."""
     recipe_stated: bool = False
@@ -116,12 +120,18 @@ class Bundle:
         except (ValueError, TypeError, ValidationError) as error:
             raise ModelError(f"{path}: not a readable manifest; {REMEDY}") from error
 
+    @property
+    def name(self) -> str:
+        return (
+            Path(os.path.normpath(self.folder.absolute())).name.removesuffix(".mil").encode(errors="replace").decode()
+        )
+
     @cached_property
     def hash(self) -> str:
         """Identifies everything that decides an answer."""
         manifest = self.manifest
         graphs = sorted(item for item in manifest.files.items() if ".onnx" in item[0])
-        deciding = {"task", "calibration", "summary", "checked", "recipe"}
+        deciding = {"task", "calibration", "summary", "checked", "recipe", "screening"}
         return digest(graphs, manifest.model_dump_json(include=deciding, exclude_unset=True))  # unset: an older format
 
     @property
@@ -148,3 +158,8 @@ class Bundle:
         """Generated patches, their fp32 features, and the bag logits of those."""
         with np.load(self.file(PROBES)) as stored:
             return stored["patches"], stored["features"], stored["bag_logits"]
+
+    def screener_probes(self) -> tuple[Pixels, Floats]:
+        """The same patches at the screener's size, and its estimates."""
+        with np.load(self.file(PROBES)) as stored:
+            return stored["coarse"], stored["estimates"]

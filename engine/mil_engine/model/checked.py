@@ -18,14 +18,18 @@ CERTAIN = 1e-6  # runtimes round a score that is nearer than this to 0 or 1, eac
 Ranges = list[tuple[float, float]]
 
 
+def log_odds(scores: Floats) -> Floats:
+    bounded = scores.astype(np.float64).clip(CERTAIN, 1 - CERTAIN)
+    return np.asarray(np.log(bounded / (1 - bounded)), np.float32)
+
+
 def background(patch_scores: Floats) -> Floats:
     """[K]: the log odds of the lower quartile of the scores [N, K].
 
     A lesion moves the top scores. Whatever moves the low ones too has moved the whole slide, along the very direction
     that decides the answer.
     """
-    quartile = np.quantile(patch_scores, 0.25, axis=0).astype(np.float64).clip(CERTAIN, 1 - CERTAIN)
-    return np.asarray(np.log(quartile / (1 - quartile)), np.float32)
+    return log_odds(np.quantile(patch_scores, 0.25, axis=0))
 
 
 def _colour(stain_depth: Floats) -> Floats:

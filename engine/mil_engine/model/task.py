@@ -8,6 +8,8 @@ from pydantic import Field, model_validator
 
 from mil_engine.core.records import Record
 
+HOT = 0.5  # the patch score from which a patch counts as its class
+
 
 class Task(Record):
     classes: list[str] = Field(min_length=2)

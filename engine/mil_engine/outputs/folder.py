@@ -1,9 +1,10 @@
 """A slide's folder of outputs. `result.json` goes first and comes last, so it marks the rest as complete."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Self
 
 from mil_engine.core.storage import write_bytes, write_text
 from mil_engine.core.timing import Seconds
@@ -41,6 +42,10 @@ class Output:
     ome_tiff: bool = False
     redo: bool = False
     """Score again slides whose result there is current."""
+
+    def split(self, models: Sequence[str]) -> list[Self]:
+        """Several models get a folder each, by their names."""
+        return [replace(self, folder=self.folder / name) for name in models] if len(models) > 1 else [self]
 
     def stored(self, slide_id: str) -> Result | None:
         return Result.stored(self.folder / slide_id)

@@ -8,10 +8,10 @@ import shapely
 
 from mil_engine.core.arrays import Ints
 from mil_engine.inputs.features.bag import Layout
+from mil_engine.model.task import HOT
 from mil_engine.outputs.shown import Shown
 from mil_engine.scoring.result import Result
 
-HOT = 0.5
 REGION_COLOUR = [255, 200, 0]
 
 
@@ -57,7 +57,7 @@ def geojson(shown: Shown) -> bytes:
     values = np.c_[heads.attention, heads.patch_scores].tolist()
     features = [tile % (*ring, *row) for ring, row in zip(rings, values, strict=True)]
     for name, hot in zip(names, heads.patch_scores.T >= HOT, strict=True):
-        if hot.any():
+        if hot.any() and shown.evidence.exact[hot].all():  # a screened subtype is hot nearly everywhere
             features += _regions(result, layout, name, coords[hot])
     about = json.dumps(result.model_dump(include={"format_version", "slide_id", "label", "quality", "model_hash"}))
     head = f'{{"type":"FeatureCollection","slidemil":{about},"features":[\n'

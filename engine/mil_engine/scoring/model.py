@@ -1,21 +1,25 @@
 """A loaded model: from an open input to its answer, and the evidence for that."""
 
 import logging
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
-from mil_engine.backends.base import HeadOutputs, Progress, Runtime
+import numpy as np
+
+from mil_engine.backends.base import Encoder, HeadOutputs, Progress, Runtime
 from mil_engine.backends.choose import start_backend
+from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.core.errors import MilError, NoTissueError, first_line
 from mil_engine.core.storage import digest
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.bundle import Bundle
 from mil_engine.model.task import Task
+from mil_engine.patching.coarse import coarse_patches
 from mil_engine.scoring.judge import judge, require_fit
 from mil_engine.scoring.pipeline import Section, encode_section
 from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.result import Result
+from mil_engine.scoring.screening import FEWEST_PATCHES, NoShortcutError, Screened, Shortcut
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +32,29 @@ class Evidence:
     heads: HeadOutputs
     layout: Layout | None
     section: Section | None
+    encoded: Mask | None = None
+    """None if all were."""
+
+    @property
+    def exact(self) -> Mask:
+        """[N]: the patches whose scores come from the encoder, and not from the screener."""
+        return np.ones(len(self.heads.attention), bool) if self.encoded is None else self.encoded
+
+
+@dataclass(frozen=True)
+class Findings:
+    evidence: Evidence
+    judged: HeadOutputs
+    stain_depth: Floats | None
+    damaged: int = 0
+    doubts: list[str] = field(default_factory=list)
+    screening: str = ""
 
 
 class Model:
-    def __init__(self, folder: Path | str | None, runtime: Runtime) -> None:
-        self.bundle = Bundle.open(folder)
+    def __init__(self, bundle: Bundle, runtime: Runtime, in_company: bool = False) -> None:
+        """`in_company` says that other models of its recipe score the same slides."""
+        self.bundle, self._in_company = bundle, in_company
         self.backend = start_backend(self.bundle, runtime)
         if self.bundle.manifest.note:
             log.warning("%s", self.bundle.manifest.note)
@@ -40,15 +62,17 @@ class Model:
     def blank(self, reading: Reading) -> Result:
         """All that is known of a result before the input is read."""
         backend = self.backend
+        screens = ["screened"] if backend.screener else []
         return Result(
             slide_id=reading.source.slide_id,
             status="error",
             backend=backend.name,
             device=backend.device,
             precision=backend.precision,
+            model=self.bundle.name,
             model_hash=self.bundle.hash,
             model_note=self.bundle.manifest.note,
-            input_hash=digest(reading.fingerprint, reading.options, backend.name, backend.precision),
+            input_hash=digest(reading.fingerprint, reading.options, backend.name, backend.precision, *screens),
         )
 
     def failure(self, reading: Reading, error: BaseException) -> Result:
@@ -67,34 +91,87 @@ class Model:
         else:
             reading.section(self.bundle.recipe, seconds)
 
+    def _from_features(self, reading: Reading, seconds: Seconds) -> Findings:
+        bag = reading.bag(seconds)
+        doubts = require_fit(bag, self.bundle.manifest)
+        with seconds.stage("heads"):
+            heads = self.backend.heads.run(bag.features)
+        evidence = Evidence(self.bundle.manifest.task, heads, bag.layout, None)
+        return Findings(evidence, heads, bag.stain_depth, bag.damaged, doubts)
+
+    def _encoder(self, reading: Reading) -> Encoder:
+        backend = self.backend
+        assert backend.encoder
+        if not (backend.screener or self._in_company):
+            return backend.encoder  # the features can stay on a GPU
+        own = self.bundle.hash if backend.precision == "int8" else None  # each export calibrates its own
+        return reading.remembering(backend.encoder, self.bundle.recipe, (backend.name, backend.precision, own))
+
+    def _screened(self, section: Section, encoder: Encoder, seconds: Seconds, progress: Progress) -> Screened:
+        manifest, patches = self.bundle.manifest, section.patches
+        assert manifest.screening and self.backend.screener
+        if len(patches) < FEWEST_PATCHES:
+            raise NoShortcutError("it is small")
+
+        def encode(rows: Ints) -> Floats:
+            with seconds.stage("encode"):
+                found = encoder.encode(replace(patches, corners=patches.corners[rows]), progress)
+            if patches.damage:
+                raise NoShortcutError("it has damaged tiles")
+            return np.asarray(found)
+
+        def heads(features: Floats) -> HeadOutputs:
+            with seconds.stage("heads"):
+                return self.backend.heads.run(features)
+
+        with seconds.stage("screen"):
+            coarse = coarse_patches(section.slide, section.grid, patches, manifest.screening.px)
+            estimates = np.asarray(self.backend.screener.encode(coarse, lambda *_: progress(0, len(patches))))
+            if coarse.damage or patches.damage:
+                raise NoShortcutError("it has damaged tiles")
+            return Shortcut(estimates, section.cells, encode, heads, manifest).run()
+
+    def _from_slide(self, reading: Reading, seconds: Seconds, progress: Progress) -> Findings:
+        section, task = reading.section(self.bundle.recipe, seconds), self.bundle.manifest.task
+        encoder, stain_depth, how = self._encoder(reading), section.stain.depth if section.stain else None, ""
+        progress(0, len(section.patches))
+        if self.backend.screener:
+            try:
+                screened = self._screened(section, encoder, seconds, progress)
+            except NoShortcutError as reason:
+                how = f"encoded whole: {reason}"
+            else:
+                evidence = Evidence(task, screened.shown, section.layout(), section, screened.exact)
+                how = f"screened: the probabilities are within about {screened.probability_error:.3f}"
+                return Findings(evidence, screened.judged, stain_depth, screening=how)
+        with seconds.stage("encode"):
+            encoded = encode_section(section, encoder, reading.options, progress)
+        with seconds.stage("heads"):
+            heads = self.backend.heads.run(encoded.features)
+        return Findings(
+            Evidence(task, heads, encoded.layout, section), heads, stain_depth, encoded.damaged, screening=how
+        )
+
     def answer(self, reading: Reading, seconds: Seconds, progress: Progress) -> tuple[Result, Evidence]:
         """One thread at a time."""
-        manifest, backend = self.bundle.manifest, self.backend
         if reading.source.is_features:
-            bag = reading.bag(seconds)
-            doubts, layout, section, damaged = require_fit(bag, manifest), bag.layout, None, bag.damaged
-            stain_depth = bag.stain_depth
-            with seconds.stage("heads"):
-                heads = backend.heads.run(bag.features)
+            found = self._from_features(reading, seconds)
         else:
-            section = reading.section(self.bundle.recipe, seconds)
-            assert backend.encoder
-            progress(0, len(section.patches))
-            with seconds.stage("encode"):
-                encoded = encode_section(section, backend.encoder, reading.options, progress)
-            with seconds.stage("heads"):
-                heads = backend.heads.run(encoded.features)
-            doubts, layout, damaged = [], encoded.layout, encoded.damaged
-            stain_depth = section.stain.depth if section.stain else None
-        marks_share = section.tissue.marks_share if section else None
-        label, probabilities, quality = judge(heads, manifest, doubts, stain_depth, marks_share, damaged)
-        found = {
+            found = self._from_slide(reading, seconds, progress)
+        evidence = found.evidence
+        marks_share = evidence.section.tissue.marks_share if evidence.section else None
+        label, probabilities, quality = judge(
+            found.judged, self.bundle.manifest, found.doubts, found.stain_depth, marks_share, found.damaged
+        )
+        fields = {
             "status": "ok",
             "label": label,
             "probabilities": probabilities,
             "quality": quality,
-            "patches": len(heads.attention),
-            "mpp": layout and layout.mpp,
+            "patches": len(evidence.heads.attention),
+            "patches_encoded": int(evidence.exact.sum()),
+            "screening": found.screening,
+            "mpp": evidence.layout and evidence.layout.mpp,
             "seconds": seconds.with_total(),
         }
-        return self.blank(reading).model_copy(update=found), Evidence(manifest.task, heads, layout, section)
+        return self.blank(reading).model_copy(update=fields), evidence

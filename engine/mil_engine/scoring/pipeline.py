@@ -7,6 +7,7 @@ import numpy as np
 
 from mil_engine.backends.base import Encoder, Features, Progress
 from mil_engine.core import limits
+from mil_engine.core.arrays import Ints, Mask
 from mil_engine.core.errors import InputError
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
@@ -31,6 +32,16 @@ class Section:
     tissue: Tissue
     patches: Patches
     stain: Stain | None
+
+    @property
+    def cells(self) -> Ints:
+        """[N, 2]: each patch's (column, row)."""
+        return self.patches.corners // self.grid.side
+
+    def layout(self, kept: Mask | slice = slice(None)) -> Layout:
+        return Layout(
+            self.grid.level0(self.cells[kept]), round(self.grid.side_level0), self.mpp, origin=self.slide.origin
+        )
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,6 @@ def open_section(path: Path, recipe: Recipe, options: SlideOptions, seconds: Sec
 def encode_section(section: Section, encoder: Encoder, options: SlideOptions, progress: Progress) -> Encoded:
     patches, grid = section.patches, section.grid
     features = encoder.encode(patches, progress)
-    coords = grid.level0(patches.corners // grid.side)
     damaged = patches.damaged()
     if damaged.mean() > options.max_damaged:
         raise InputError(
@@ -77,6 +87,5 @@ def encode_section(section: Section, encoder: Encoder, options: SlideOptions, pr
             "copy or scan the slide again, or accept a share with --max-damaged"
         )
     if damaged.any():
-        features, coords = np.asarray(features)[~damaged], coords[~damaged]
-    layout = Layout(coords, round(grid.side_level0), section.mpp, origin=section.slide.origin)
-    return Encoded(features, layout, int(damaged.sum()))
+        features = np.asarray(features)[~damaged]
+    return Encoded(features, section.layout(~damaged), int(damaged.sum()))

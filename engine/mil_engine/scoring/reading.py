@@ -1,5 +1,8 @@
 """One input while it is scored."""
 
+from collections.abc import Hashable
+
+from mil_engine.backends.base import Encoder
 from mil_engine.core.errors import InputError
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.discover import Source
@@ -7,6 +10,7 @@ from mil_engine.inputs.features.bag import Bag
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.model.recipe import Recipe
 from mil_engine.scoring.pipeline import Section, open_section
+from mil_engine.scoring.remembering import RememberingEncoder
 
 
 class Reading:
@@ -16,6 +20,7 @@ class Reading:
         self.source, self.options, self.fingerprint = source, options, source.fingerprint()
         self._bag: Bag | None = None
         self._sections: dict[Recipe, Section] = {}
+        self._encoders: dict[tuple[Recipe, Hashable], Encoder] = {}
 
     def bag(self, seconds: Seconds) -> Bag:
         from mil_engine.inputs.features.files import read_features
@@ -29,9 +34,19 @@ class Reading:
             self._sections[recipe] = open_section(self.source.path, recipe, self.options, seconds)
         return self._sections[recipe]
 
+    def remembering(self, encoder: Encoder, recipe: Recipe, identity: Hashable) -> Encoder:
+        """`encoder` for the recipe's section, sharing its work with the others of that `identity`."""
+        if (recipe, identity) not in self._encoders:
+            self._encoders[recipe, identity] = RememberingEncoder(encoder, self._sections[recipe].patches, recipe.width)
+        return self._encoders[recipe, identity]
+
     def require_unchanged(self) -> None:
         if self.source.fingerprint() != self.fingerprint:
             raise InputError("the file changed while it was read; score it again when it is complete")
+
+    def forget_features(self) -> None:
+        self._bag = None
+        self._encoders.clear()
 
     def close(self) -> None:
         for section in self._sections.values():

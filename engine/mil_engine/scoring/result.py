@@ -8,7 +8,7 @@ from mil_engine.core.errors import UsageError
 from mil_engine.core.records import Record
 from mil_engine.core.storage import require_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULT_FILE = "result.json"
 
 
@@ -31,12 +31,18 @@ class Result(Record):
     label: str | None = None
     probabilities: dict[str, float] = {}
     patches: int = 0
+    patches_encoded: int = 0
+    """Those whose features are exact. The screener estimated the rest."""
+    screening: str = ""
+    """What came of it, if a screener was in use."""
     mpp: float | None = None
     backend: str
     device: str
     precision: str
     seconds: dict[str, float] = {}
     quality: Quality = Quality()
+    model: str = ""
+    """The bundle's name."""
     model_hash: str
     model_note: str = ""
     input_hash: str = ""
@@ -49,7 +55,7 @@ class Result(Record):
         try:
             content = json.loads(path.read_bytes())
             require_version(content["format_version"], FORMAT_VERSION, path, UsageError)
-            return cls.model_validate(content)
+            return cls.model_validate({"patches_encoded": content["patches"]} | content)  # format 1 encoded all
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
@@ -60,7 +66,8 @@ class Result(Record):
         if self.label is None:
             return f"{self.slide_id}: {self.status.replace('_', ' ')}: {self.message}"
         review = f", needs review: {'; '.join(self.quality.reasons)}" if self.quality.needs_review else ""
+        encoded = f" ({self.patches_encoded} encoded)" if self.patches_encoded < self.patches else ""
         return (
             f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}), "
-            f"{self.patches} patches, {self.seconds.get('total', 0):.1f} s{review}"
+            f"{self.patches} patches{encoded}, {self.seconds.get('total', 0):.1f} s{review}"
         )

@@ -24,12 +24,14 @@ class QueueFullError(MilError):
 class Jobs:
     def __init__(self, scorer: Scorer, output: Output, capacity: int, on_result: Callable[[Result], None]) -> None:
         self.scorer, self.output, self.capacity = scorer, output, capacity
-        self.table = ResultsTable(output.folder)
-        self.table.refresh()
+        self._places = scorer.outputs(output)
+        self._tables = [ResultsTable(place.folder) for place in self._places]
+        self.table = self._tables[0]
+        self._refresh()
         self.unsaved: dict[str, Result] = {}
         """Failures that could not be written, as on a full disk."""
         self._on_result = on_result
-        self._waiting: dict[str, Future[Result]] = {}
+        self._waiting: dict[str, Future[list[Result]]] = {}
         self._lock = threading.RLock()
         self._changed, self._closed = threading.Event(), threading.Event()
         self._keeper = threading.Thread(target=self._keep_table, name="mil-table", daemon=True)
@@ -51,30 +53,35 @@ class Jobs:
         with self._lock:
             return {name: "running" if job.running() else "queued" for name, job in self._waiting.items()}
 
-    def _finish(self, source: Source, done: Future[Result]) -> None:
+    def _finish(self, source: Source, done: Future[list[Result]]) -> None:
         try:
-            result = done.result()
+            results = done.result()
         except CancelledError:
             return
         except Exception as error:  # a fault of ours on one slide must not stop an unattended service
             log.exception("%s: unexpected failure", source.path)
-            result = self.scorer.failure(
+            results = self.scorer.failures(
                 source, MilError(f"unexpected failure ({first_line(error)}); please report it")
             )
         with self._lock:
             self.unsaved.pop(source.slide_id, None)
-            if result.status == "error" and result != Result.stored(self.output.folder / source.slide_id):
-                self.unsaved[source.slide_id] = result
             del self._waiting[source.slide_id]
-            self._on_result(result)
+            for result, place in zip(results, self._places, strict=True):
+                if result.status == "error" and result != place.stored(source.slide_id):
+                    self.unsaved[source.slide_id] = result
+                self._on_result(result)
         self._changed.set()
+
+    def _refresh(self) -> None:
+        for table in self._tables:
+            table.refresh()
 
     def _keep_table(self) -> None:
         while not self._closed.wait(TABLE_EVERY_S):
             if self._changed.is_set():
                 self._changed.clear()
                 try:
-                    self.table.refresh()
+                    self._refresh()
                 except OSError as error:  # on Windows, a spreadsheet that has it open is enough
                     log.warning("Cannot write results.csv now: %s", error.strerror)
                     self._changed.set()
@@ -85,4 +92,4 @@ class Jobs:
         self._closed.set()
         self.scorer.close()
         self._keeper.join()
-        self.table.refresh()
+        self._refresh()

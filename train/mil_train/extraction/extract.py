@@ -65,7 +65,7 @@ class Extractor:
                 raise UsageError(f"{choice.name} fixes the patch size; leave out --patch-um and --patch-px")
             if choice.recipe not in (None, self.recipe.kind):
                 raise UsageError(f"{choice.name} fixes the recipe; leave out --recipe")
-            backend = start_backend(bundle, Runtime(precision=choice.precision, device=choice.device))
+            backend = start_backend(bundle, Runtime(precision=choice.precision, device=choice.device, exhaustive=True))
             assert backend.encoder
             self.encoder, self.precision = backend.encoder, backend.precision
         else:

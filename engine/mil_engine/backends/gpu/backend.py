@@ -10,6 +10,7 @@ from mil_engine.backends.gpu.heads import GpuHeads
 from mil_engine.backends.gpu.network import Network
 from mil_engine.core.precision import Precision
 from mil_engine.model.bundle import HEAD, Bundle, encoder_file
+from mil_engine.model.screening import SCREENER
 
 
 def device_of(runtime: Runtime) -> Device:
@@ -27,14 +28,17 @@ def gpu_backend(
     device, recipe = device_of(runtime), bundle.manifest.recipe
     with device.current():
         heads = GpuHeads(device, load(device, bundle, HEAD), bundle.manifest.task)
-        encoder = None
+        encoder = screener = None
         if recipe:
             network = load(device, bundle, encoder_file(precision))
             encoder = GpuEncoder(device, network, recipe, *start_decoder(device, runtime.decoder))
+        if recipe and (screening := bundle.manifest.screening) and runtime.screens(bundle):
+            coarse = recipe.model_copy(update={"patch_px": screening.px})
+            screener = GpuEncoder(device, load(device, bundle, SCREENER), coarse)
 
     def close() -> None:
         heads.close()
-        if encoder:
-            encoder.close()
+        for each in filter(None, (encoder, screener)):
+            each.close()
 
-    return Backend(name, device.name, precision, encoder, heads, close)
+    return Backend(name, device.name, precision, encoder, heads, screener, close)

@@ -1,0 +1,112 @@
+"""A bundle while it is built, in a hidden folder, and putting it in place."""
+
+import logging
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mil_engine.backends.gpu import plans, tensorrt
+from mil_engine.backends.gpu.backend import gpu_precisions
+from mil_engine.backends.gpu.device import Device
+from mil_engine.core.errors import BackendError
+from mil_engine.core.precision import Precision
+from mil_engine.core.storage import file_sha256, temporary_name
+from mil_engine.inputs.discover import Source
+from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.bundle import HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file
+from mil_engine.model.recipe import Recipe
+from mil_engine.model.screening import SCREENER, Screening
+from mil_export.checks import check_slides, failure, require
+from mil_train.network.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+OUR_FILES = (MANIFEST, HEAD, PROBES, SCREENER, "encoder*.onnx", "encoder*.onnx.data", "*.plan")
+
+
+class Draft:
+    def __init__(
+        self, folder: Path, checkpoint: Checkpoint, recipe: Recipe | None, note: str, asked: Precision | None
+    ) -> None:
+        self.folder, self.about, self.recipe, self.note = folder, checkpoint.about, recipe, note
+        self.asked = asked
+        self._probes: dict[str, NDArray[Any]] = {}
+        self.screening: Screening | None = None
+        self.no_screener = ""
+        self.precisions: list[Precision] = []
+        self.checks: list[Check] = []
+        self.plans: list[Plan] = []
+        self.int8_error: float | None = None
+
+    def store_probes(self, **arrays: NDArray[Any]) -> None:
+        self._probes |= arrays
+        np.savez(self.folder / PROBES, allow_pickle=False, **self._probes)
+
+    def bundle(self) -> Bundle:
+        manifest = Manifest(
+            task=self.about.task,
+            calibration=self.about.calibration,
+            summary=self.about.summary,
+            checked=self.about.checked,
+            screening=self.screening,
+            no_screener=self.no_screener,
+            recipe=self.recipe,
+            recipe_stated=bool(self.recipe and not self.about.recipe),
+            note=self.note,
+            precisions=[*self.precisions, "fp32"],
+            files={path.name: file_sha256(path) for path in sorted(self.folder.iterdir())},
+            plans=self.plans,
+            parity=self.checks,
+            int8_error=self.int8_error,
+        )
+        return Bundle(self.folder, manifest)
+
+    def admit(self, precision: Precision, checks: list[Check], slides: list[Source], options: SlideOptions) -> None:
+        """Keep a reduced encoder that passes. One that fails is dropped or, if it was asked for, stops the export."""
+        self.precisions.append(precision)
+        if slides and not failure(checks):
+            try:
+                checks = checks + check_slides(self.bundle(), precision, slides, options)
+            except BackendError as error:
+                if precision == self.asked:
+                    raise
+                log.warning("%s was not checked on your slides: %s", precision, error)
+        if precision == self.asked:
+            require(checks, "Choose another --precision.")
+        if failed := failure(checks):
+            log.warning("Leaving out %s: %s", precision, failed)
+            self.precisions.pop()
+            for path in self.folder.glob(f"{encoder_file(precision)}*"):
+                path.unlink()
+        else:
+            self.checks += checks
+
+    def build_engines(self, device: Device | None) -> None:
+        bundle, sources = self.bundle(), [HEAD, *([SCREENER] if self.screening else [])]
+        if self.recipe:
+            runnable = [each for each in bundle.manifest.precisions if not device or each in gpu_precisions(device)]
+            sources += map(encoder_file, {next(each for each in runnable if each != "int8"), self.asked or runnable[0]})
+        for source in sources:
+            with device.current() if device else nullcontext():
+                engine = plans.build_plan(bundle, source, device)
+            name = source.replace(".onnx", ".plan")
+            (self.folder / name).write_bytes(engine)
+            fits = {"runtime": tensorrt.runtime_name(), "gpu": plans.gpu_name(device)}
+            self.plans.append(Plan(file=name, source=source, max_rows=plans.max_rows(source), **fits))
+
+
+def publish(folder: Path, out: Path) -> None:
+    """Put `folder` in place of an older bundle, keeping any file of the user's that lies in it."""
+    if not out.exists():
+        folder.rename(out)
+        return
+    old = out.rename(temporary_name(out))
+    folder.rename(out)
+    for path in old.iterdir():
+        if not any(map(path.match, OUR_FILES)):
+            path.rename(out / path.name)
+    shutil.rmtree(old)

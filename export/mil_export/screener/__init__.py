@@ -1,0 +1,1 @@
+"""Distilling a model's screener from unlabelled slides, and trying the shortcut on others."""
