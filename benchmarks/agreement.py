@@ -15,7 +15,6 @@ from mil_engine import Scorer, SlideOptions
 from mil_engine.core.storage import digest
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.discover import find_slides
-from mil_engine.patching.coarse import coarse_patches
 from mil_engine.scoring.judge import judge
 from mil_engine.scoring.pipeline import open_section
 from mil_export.screener.trial import TrialSlide
@@ -43,7 +42,7 @@ def pool_of(scorer, slide, annotations, cache):
     if not stored.exists():
         section = open_section(slide.path, bundle.recipe, SlideOptions(), Seconds())
         with closing(section.slide):
-            coarse = coarse_patches(section.slide, section.grid, section.patches, bundle.manifest.screening.px)
+            coarse = section.coarse(bundle.manifest.screening.px)
             estimates, features = backend.screener.encode(coarse), backend.encoder.encode(section.patches)
         tumour = annotations.positive_patches(
             annotations.files()[slide.slide_id], section.layout(), bundle.manifest.task

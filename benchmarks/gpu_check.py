@@ -164,8 +164,8 @@ def check_backends(report, bundle, asked, slide, patches):
 def check_torch(report, device, slide):
     import torch
 
+    from mil_train.extraction.encoders.build import build_timm
     from mil_train.extraction.encoders.cuda import torch_cuda_encoder
-    from mil_train.extraction.encoders.load import build_timm
     from mil_train.extraction.encoders.network import PatchEncoder, fold_batch_norms
     from mil_train.extraction.encoders.presets import PRESETS
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from mil_engine.bench.measure import peak_megabytes
-from mil_engine.inputs.discover import Source
+from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_export.heads import export_head
 from mil_train.catalogue import BACKBONES

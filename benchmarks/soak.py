@@ -1,4 +1,4 @@
-"""Drop drawn slides into a watched folder, with slow writers, broken files and kills; then check every result.
+"""Drop drawn slides into a watched folder, with two watchers, slow writers, reused names, broken files and kills.
 
 python benchmarks/soak.py --model demo/model.mil
 """
@@ -7,15 +7,18 @@ import argparse
 import csv
 import json
 import random
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-from mil_engine import Result, Scorer
+from mil_engine import Scorer
 from mil_engine.model.bundle import Bundle
+from mil_engine.outputs.table import ResultsTable
 from synthetic import draw_tissue, random_lesion, write_svs
 
 SETTLE_S = 0.3
@@ -40,6 +43,12 @@ def resident_mb(process):
     return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmRSS:")[2].split()[0]) // 1024
 
 
+def is_listening(process):
+    """For SIGTERM, which a process that has only just started is not."""
+    caught = int(Path(f"/proc/{process.pid}/status").read_text().partition("SigCgt:")[2].split()[0], 16)
+    return bool(caught >> (signal.SIGTERM - 1) & 1) or process.poll() is not None
+
+
 def run(model, folder, slides, kills, seed):
     rng, inbox, out = random.Random(seed), folder / "inbox", folder / "results"
     inbox.mkdir()
@@ -50,54 +59,59 @@ def run(model, folder, slides, kills, seed):
         return subprocess.Popen([*command, "--settle", str(SETTLE_S)], stdout=subprocess.DEVNULL, stderr=log)
 
     # The kills fall in the first half, so that one process lives long enough to show its memory.
-    kill_at, bad, memory = set(rng.sample(range(slides // 2), kills)), set(), []
-    with (folder / "log.txt").open("w") as log:
-        watcher = start()
+    kill_at, memory, alone = set(rng.sample(range(slides // 2), kills)), [], []
+
+    def outcomes(results):
+        return Counter((each.source, each.content_hash, *each.probabilities.values(), each.message) for each in results)
+
+    def await_results():
+        deadline = time.monotonic() + 60 + slides
+        while time.monotonic() < deadline and outcomes(alone) - outcomes(table.results()):
+            time.sleep(0.2)
+
+    with (folder / "log.txt").open("w") as log, Scorer(model) as scorer:
+        watchers, table = [start(), start()], ResultsTable(out)
         try:
             for index in range(slides):
                 picture = draw_tissue(index, *SIZE, random_lesion(index, *SIZE) if index % 2 else None)
                 content = write_svs(folder / "next.svs", picture, recipe.patch_um / recipe.patch_px).read_bytes()
                 if index % 10 == 7:
-                    bad.add(f"s{index}")
                     content = rng.choice([b"", content[: len(content) // 3], rng.randbytes(5000)])
-                drop(content, inbox / f"s{index}.svs", rng)
+                if is_reused := index % 5 == 4:
+                    await_results()  # a scanner that overwrites a slide before it is read has lost it itself
+                drop(content, path := inbox / ("scan.svs" if is_reused else f"s{index}.svs"), rng)
+                alone.append(scorer.score(path))
                 if index in kill_at:
                     time.sleep(rng.uniform(0.5, 2))
-                    watcher.kill()
-                    watcher.wait()
-                    watcher = start()
+                    (killed := watchers.pop(rng.randrange(2))).kill()
+                    killed.wait()
+                    watchers.append(start())
                 elif index >= 0.6 * slides:
-                    memory.append(resident_mb(watcher))
-            with Scorer(model) as scorer:
-                alone = {result.slide_id: result for result in scorer.score_many([inbox])}
-            deadline = time.monotonic() + 60 + slides
-            while time.monotonic() < deadline and not all(
-                (stored := Result.stored(out / name)) and stored.input_hash == result.input_hash
-                for name, result in alone.items()
-            ):
+                    memory.append(resident_mb(watchers[0]))
+            await_results()
+            while not all(map(is_listening, watchers)):
                 time.sleep(0.2)
-            time.sleep(1)  # a process that has only just started is not yet listening for SIGTERM
-            memory.append(resident_mb(watcher))
+            memory.append(resident_mb(watchers[0]))
         finally:
-            watcher.terminate()
-            status = watcher.wait()
+            for watcher in watchers:
+                watcher.terminate()
+            statuses = [watcher.wait() for watcher in watchers]
 
     with (out / "results.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
-    faults = [f"exit status {status}"] * bool(status) + ["a traceback"] * (
-        "Traceback" in (folder / "log.txt").read_text()
-    )
-    if sorted((row["slide_id"], row["status"]) for row in rows) != sorted(
-        (name, each.status) for name, each in alone.items()
-    ):
+    stored, bad = table.results(), [each for each in alone if each.status != "ok"]
+    faults = [f"exit status {status}" for status in statuses if status]
+    faults += ["a traceback"] * ("Traceback" in (folder / "log.txt").read_text())
+    faults += [f"{len(bad)} slides failed"] * (len(bad) != len(range(7, slides, 10)))
+    if sorted((row["slide_id"], row["status"]) for row in rows) != sorted((r.slide_id, r.status) for r in stored):
         faults.append("results.csv does not hold one right row for each slide")
-    for name, expected in alone.items():
-        stored = Result.stored(out / name)
-        if not stored or (stored.probabilities, stored.message) != (expected.probabilities, expected.message):
-            faults.append(f"{name} differs from scoring it alone")
-        elif (stored.status == "error" and bool(stored.message)) != (name in bad):
-            faults.append(f"{name} is {stored.status}")
-    faults += [f"{path} was left behind" for path in out.glob("*/.*.partial")]
+    faults += [f"{each[0]} lacks the result of scoring it alone" for each in outcomes(alone) - outcomes(stored)]
+    faults += [f"{each[0]} has a result too many" for each in outcomes(stored) - outcomes(alone)]
+    faults += [
+        f"{each.slide_id} lacks files"
+        for each in stored
+        if each.label and not (out / each.slide_id / "report.html").exists()
+    ]
     return {
         "good": slides - len(bad),
         "bad": len(bad),

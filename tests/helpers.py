@@ -38,8 +38,8 @@ def recipe(patch_um=64, patch_px=64, **changes):
     return Recipe(**fields | {"patch_um": patch_um, "patch_px": patch_px} | changes)
 
 
-def section_of(path, patch_um=64, patch_px=64, **options):
-    return open_section(Path(path), recipe(patch_um, patch_px), SlideOptions(**options), Seconds())
+def section_of(path, patch_um=64, patch_px=64, rule="stain-1", **options):
+    return open_section(Path(path), recipe(patch_um, patch_px, tissue_rule=rule), SlideOptions(**options), Seconds())
 
 
 def pixels_of(patches, batch=5):

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,6 +41,22 @@ def test_scoring_survives_a_killed_worker(lab, tmp_path, monkeypatch):
         for alone in scorer.score_many(slides):
             assert Result.stored(tmp_path / alone.slide_id).probabilities == alone.probabilities
     assert len(read_csv(tmp_path / "results.csv")) == len(slides)
+
+
+def test_a_worker_without_room_is_not_waited_for_and_a_local_head_has_its_launchers_file():
+    script = """
+import os, pathlib, psutil
+from mil_engine.core import cluster
+
+def start():
+    heads = [each for each in psutil.Process(driver).children() if "dashboard.py" in str(each.cmdline())]
+    found = [pathlib.Path(each.environ()["HOME"], "ray_bootstrap_config.yaml").exists() for each in heads]
+    return lambda item: (os.environ["HOME"], found)
+
+driver, cluster._places = os.getpid(), lambda nodes, gpus: [(1000, 0), (1, 0)]
+assert dict(cluster.spread("local", start, range(3))) == dict.fromkeys(range(3), (str(pathlib.Path.home()), [True]))
+"""
+    subprocess.run([sys.executable, "-c", "import ray" + script], check=True, timeout=100)
 
 
 def test_extraction_and_folds_equal_one_processs(lab, tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ from mil_export.heads import export_head
 from mil_train.config import ModelConfig
 from mil_train.extraction import tracing
 from mil_train.extraction.encoders import load
+from mil_train.extraction.encoders.build import build_timm
 from mil_train.extraction.encoders.choice import EncoderChoice
 from mil_train.extraction.encoders.network import PatchEncoder
 from mil_train.extraction.encoders.presets import PRESETS
@@ -143,7 +144,7 @@ def test_local_weights_serve_offline_and_other_weights_are_refused(lab, tmp_path
     done = cli("mil-export", lab.checkpoint, "--out", tmp_path / "m.mil", "--weights", tmp_path / "other.pth", status=1)
     assert "not the one trained with" in done.stderr
     with pytest.raises(ModelError, match=r"accept its terms at https://huggingface.co/MahmoodLab/UNI "):
-        monkeypatch.setattr(load, "_build", lambda name, weights: open(tmp_path / "refused"))  # noqa: SIM115, PTH123
+        monkeypatch.setattr(load, "build_encoder", lambda name, weights: open(tmp_path / "refused"))  # noqa: SIM115, PTH123
         load.load_encoder(EncoderChoice("uni"))
 
 
@@ -168,6 +169,7 @@ def test_a_real_vit_matches_its_library_exports_with_external_weights_and_builds
         ("gigapath", 1135, 1536),
         ("uni", 303, 1024),
         ("uni2", 681, 1536),
+        ("virchow", 631, 2560),
         ("virchow2", 631, 2560),
         ("h-optimus-0", 1135, 1536),
     ],
@@ -176,11 +178,10 @@ def test_gated_presets_have_their_published_size_and_export(tmp_path, name, mill
     preset = PRESETS[name]
     with torch.device("meta"):
         assert (
-            round(sum(weight.numel() for weight in load.build_timm(preset, pretrained=False).parameters()) / 1e6)
-            == millions
+            round(sum(weight.numel() for weight in build_timm(preset, pretrained=False).parameters()) / 1e6) == millions
         )
     shallow = replace(preset, arguments={**preset.arguments, "depth": 1, "init_values": 1.0})
-    network = PatchEncoder(load.build_timm(shallow, pretrained=False), preset).eval().requires_grad_(False)
+    network = PatchEncoder(build_timm(shallow, pretrained=False), preset).eval().requires_grad_(False)
     probes = probe_patches(preset.patch_px)[:2]
     expected = network(torch.from_numpy(probes)).numpy()
     assert expected.shape == (2, width)
@@ -191,13 +192,12 @@ def test_gated_presets_have_their_published_size_and_export(tmp_path, name, mill
         assert len(tensorrt.build_engine(tmp_path / "bf16.onnx", 64, 256, None)) > 10e6
 
 
-def test_phikon_and_any_timm_model_load_from_local_weights(tmp_path):
-    transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=1)).save_pretrained(tmp_path / "phikon")
-    first, second = (load.load_encoder(EncoderChoice("phikon", weights=tmp_path / "phikon"))[1] for _ in range(2))
+@pytest.mark.parametrize(("name", "family"), [("phikon", "ViT"), ("phikon-v2", "Dinov2"), ("midnight", "Dinov2")])
+def test_transformers_presets_load_from_local_weights(tmp_path, name, family):
+    config = getattr(transformers, f"{family}Config")(num_hidden_layers=1)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    first, second = (load.load_encoder(EncoderChoice(name, weights=tmp_path))[1] for _ in range(2))
     assert (first, first.width) == (second, 768)
-    torch.save(timm.create_model("test_vit.r160_in1k").state_dict(), tmp_path / "vit.pth")
-    recipe = load.load_encoder(EncoderChoice("timm:test_vit.r160_in1k", weights=tmp_path / "vit.pth"))[1]
-    assert (recipe.patch_px, recipe.pooling, recipe.mean) == (160, "class_token", (0.5, 0.5, 0.5))
 
 
 def test_int8_is_checked_on_other_slides_never_the_default_and_builds(lab, tmp_path, monkeypatch):

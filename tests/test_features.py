@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import cli, read_csv
+from helpers import cli, read_csv, write_bags
 from mil_engine import Scorer
 from mil_engine.core.errors import InputError
 from mil_engine.inputs.discover import source_of
@@ -40,7 +40,7 @@ def test_extraction_skips_finished_slides_and_goes_on_past_bad_ones(lab, tmp_pat
     shutil.copy(lab.slide(0), slides / "a.svs")
     (slides / "bad.svs").write_bytes(b"")
     assert "bad.svs" in cli("mil-train", "extract", slides, "--out", out, *SMALL, status=1).stderr
-    assert sorted(path.name for path in out.rglob("*.*")) == ["a.h5", "a.jpg"]
+    assert sorted(path.name for path in out.rglob("a.*")) == ["a.h5", "a.jpg"]
     with h5py.File(out / "a.h5") as file:
         assert file["features"].shape == (len(file["coords"]), 512)
         assert file["coords"].attrs["patch_size"] == 64
@@ -48,7 +48,8 @@ def test_extraction_skips_finished_slides_and_goes_on_past_bad_ones(lab, tmp_pat
     assert "already extracted" in cli("mil-train", "extract", slides, "--out", out, *SMALL).stderr
     shutil.copy(lab.slide(1), slides / "a.svs")
     cli("mil-train", "extract", slides, "--out", out, *SMALL)
-    assert np.array_equal(read(out / "a.h5").features, read(lab.features(1)).features)
+    assert np.array_equal(read(out / "a~2.h5").features, read(lab.features(1)).features)
+    assert np.array_equal(read(out / "a.h5").features, read(lab.features(0)).features)
 
     before = (out / "a.h5").read_bytes()
     assert (
@@ -105,7 +106,7 @@ def test_clam_and_trident(shared):
         [read_features(source) for source in find_features(folder / tool)] for tool in ("clam", "trident")
     )
     assert (clam.features.shape, clam.layout.size, clam.layout.coords[0].tolist()) == ((50, 1024), 256, [320, 838])
-    assert (trident.features.shape, trident.layout.size, trident.patch_um) == ((58, 1024), 256, 128)
+    assert (trident.features.shape, trident.layout.size, trident.peer.patch_um) == ((58, 1024), 256, 128)
     assert np.array_equal(read(folder / "clam" / "pt_files" / "cmu-1-small-region.pt").features, clam.features)
     assert len(find_features(shared / "data" / "tcga_lung" / "features.npz")) == 958
 
@@ -125,6 +126,28 @@ def test_tensors_are_read_as_torch_reads_them(tmp_path, dtype):
     tensor = torch.from_numpy(ROWS).to(dtype).T[3:, 1:]
     torch.save(tensor, tmp_path / "a.pt")
     assert np.array_equal(read(tmp_path / "a.pt").features, tensor.float().numpy())
+
+
+def test_a_numpy_array_in_a_pt_file_and_old_stamp_coordinates(tmp_path):
+    torch.save(np.asfortranarray(ROWS.astype(np.float16)), tmp_path / "a.pt")
+    assert np.array_equal(read(tmp_path / "a.pt").features, ROWS)
+    layout = read(write_h5(tmp_path / "b.h5", "feats", coords=np.c_[np.arange(6), np.ones(6)] * 224), mpp=0.5).layout
+    assert (layout.coords[2].tolist(), layout.size) == ([1024, 512], 512)
+
+
+@pytest.mark.parametrize("other", [{"extractor": "uni"}, {"tile_size_um": 128.0}, {"tile_size_px": 256}])
+def test_other_tools_features_mix_only_if_they_state_one_recipe(tmp_path, other):
+    given, usual = write_bags(tmp_path), {"extractor": "ctranspath", "tile_size_um": 256.0, "tile_size_px": 224}
+    for path in list((tmp_path / "features").iterdir()):
+        write_h5(path.with_suffix(".h5"), "feats", np.load(path), **usual)
+        path.unlink()
+    cli("mil-train", "baseline", *given, "--out", tmp_path / "run")
+    odd = write_h5(tmp_path / "features" / "s5.h5", "feats", ROWS[:, :16], **usual | other)
+    assert "different recipes" in cli("mil-train", "baseline", *given, "--out", tmp_path / "b", status=1).stderr
+    if "extractor" in other:
+        cli("mil-export", tmp_path / "run" / "model.pt", "--out", tmp_path / "m.mil")
+        with Scorer(tmp_path / "m.mil") as scorer:
+            assert "encoder uni against ctranspath" in scorer.score(odd).message
 
 
 def test_a_pickle_runs_nothing(tmp_path):

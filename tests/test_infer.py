@@ -46,8 +46,8 @@ def test_test_slides_get_their_labels_and_lesions(lab, tmp_path):
         assert result["probabilities"]["tumor"] == pytest.approx(trained[result["slide_id"]], abs=0.02)
         assert result["seconds"]["total"] > result["seconds"]["encode"] > 0
         rows = read_csv(folder / "patches.csv")
-        assert list(rows[0]) == ["x", "y", "size", "attention", "score_tumor", "exact"]
-        x, y, _, attention, score, exact = np.array([list(row.values()) for row in rows], float).T
+        assert list(rows[0]) == ["x", "y", "size", "attention", "score_tumor", "exact", "focus"]
+        x, y, _, attention, score, exact, _ = np.array([list(row.values()) for row in rows], float).T
         assert (len(rows), attention.sum()) == (result["patches"], pytest.approx(1, abs=1e-4))
         assert exact.sum() == result["patches_encoded"] == result["patches"]
         assert lesion or (score >= 0.5).mean() < 0.05
@@ -133,15 +133,15 @@ def test_a_rerun_skips_what_is_current_and_keeps_other_results(lab, tmp_path):
     (out / "a" / "notes.txt").write_text("mine")
     assert run() == first
     assert run("--redo")[1] != first[1]
-    shutil.copy(lab.slide(13), slide)
-    assert run()[0].label == "tumor"
     assert run("--backend", "onnxruntime")[0].backend == "onnxruntime"
     slide.unlink()
-    assert run(status=1)[0].label == "tumor"
-    slide.write_bytes(b"no longer a slide")
-    assert run(status=1)[0].status == "error"
-    assert sorted(path.name for path in (out / "a").iterdir()) == ["notes.txt", "result.json"]
-    assert [row["slide_id"] for row in read_csv(out / "results.csv")] == ["a", "slide_14"]
+    assert run(status=1)[0].label == "normal"
+    slide.write_bytes(b"half a slide")
+    assert (run(status=1)[0].label, Result.stored(out / "a~2").status) == ("normal", "error")
+    shutil.copy(lab.slide(13), slide)
+    assert (run()[0].label, Result.stored(out / "a~2").label) == ("normal", "tumor")
+    assert (out / "a" / "notes.txt").read_text() == "mine"
+    assert [row["slide_id"] for row in read_csv(out / "results.csv")] == ["a", "a~2", "slide_14"]
 
 
 def test_another_model_scores_again_and_its_threshold_decides(lab, scorer, tmp_path):
@@ -166,8 +166,6 @@ def test_names_stay_text(lab, tmp_path):
 
 
 def test_a_full_disk_leaves_nothing_that_looks_finished(lab, scorer, tmp_path, monkeypatch):
-    scorer.score(lab.slide(13), tmp_path)
-    (tmp_path / "slide_13" / "result.json").write_text("{")
     room = iter(range(2))
 
     def fsync(descriptor):

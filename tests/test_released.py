@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from helpers import cli, read_csv
-from mil_engine import Runtime, Scorer
+from mil_engine import Runtime, Scorer, SlideOptions
 from mil_engine.backends.ort import OrtHeads
+from mil_engine.inputs.discover import source_of
 from mil_engine.inputs.features.files import written_from
+from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.result import Result
 from mil_export.checks import typical_bag
 from mil_train.config import resolve
@@ -66,3 +68,18 @@ def test_its_features_take_more_slides_and_train_again(released, tmp_path):
     assert resolve(config).training.members == 2
     given = "--features", features, "--labels", released / "labels.csv", "--config", config, "--out", tmp_path / "run"
     assert "lack evened-out stain and twins" in cli("mil-train", "croco", *given).stderr
+
+
+def test_a_stored_result_stays_and_is_known_while_its_slide_is_untouched(released, tmp_path):
+    out = shutil.copytree(released / "results", tmp_path / "out", copy_function=shutil.copyfile)
+    for folder in (out, out / "unseen"):
+        folder.chmod(0o755)
+    content = json.loads((out / "unseen" / "result.json").read_text())
+    reading = Reading(source_of(released / "unseen.svs"), SlideOptions())
+    content["input_hash"] = reading.stamp(content["backend"], content["precision"])
+    (out / "unseen" / "result.json").write_text(json.dumps(content))
+    other = shutil.copyfile(released / "unseen.svs", tmp_path / "unseen.svs")
+    with Scorer(released / "model.mil", Runtime(content["backend"], content["precision"])) as scorer:
+        assert scorer.score(released / "unseen.svs", out).format_version == 1
+        assert scorer.score(other, out).slide_id == "unseen~2"
+    assert json.loads((out / "unseen" / "result.json").read_text()) == content

@@ -8,7 +8,7 @@ import torch
 from scipy.special import expit
 
 from helpers import cli, read_csv, write_bags
-from mil_engine.inputs.discover import Source
+from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_train.catalogue import RIVALS, load
 from mil_train.cohort.slides import Slide

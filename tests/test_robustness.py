@@ -6,9 +6,9 @@ import torch
 
 from helpers import cli, recipe, write_bags
 from mil_engine.core.errors import CohortError
-from mil_engine.inputs.discover import Source
 from mil_engine.inputs.features.bag import Bag, Layout, Twins
 from mil_engine.inputs.features.files import write_features
+from mil_engine.inputs.source import Source
 from mil_engine.model.checked import Checked, background
 from mil_engine.model.task import Task
 from mil_train.cohort.slides import Slide

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import threading
+from concurrent.futures import CancelledError
 from contextlib import closing
 
 import httpx2
@@ -16,6 +17,7 @@ import soak
 from helpers import cli, program, read_csv, wait_for
 from mil_engine import Result, Scorer
 from mil_engine.outputs.folder import Output
+from mil_engine.patching import colours
 from mil_engine.service.app import Access, Metrics, create_app
 from mil_engine.service.jobs import Jobs
 from mil_engine.service.watch import Watcher
@@ -61,14 +63,61 @@ def test_a_slide_is_scored_when_still_and_again_when_changed(lab, jobs, slides):
     wait_for(lambda: [row["label"] for row in read_csv(jobs.output.folder / "results.csv")] == ["tumor"] * 2)
 
 
-def test_two_watched_files_with_one_id_get_no_label_until_one_goes(lab, jobs, slides):
-    watcher = Watcher([slides], jobs, settle=0)
-    shutil.copy(lab.slide(12), slides / "a.svs")
-    assert settle(watcher) == [("a", "normal")]
-    shutil.copy(lab.slide(13), slides / "a.tif")
-    assert settle(watcher)[1:] == [("a", None)]
-    (slides / "a.svs").unlink()
-    assert settle(watcher)[2:] == [("a", "tumor")]
+def test_a_reused_name_costs_no_result_and_a_half_copied_file_leaves_no_row(lab, jobs, slides):
+    watcher, first = Watcher([slides], jobs, settle=0), lab.slide(12).read_bytes()
+    for content in (first, first[:9000], first, lab.slide(13).read_bytes()):
+        (slides / "a.svs").write_bytes(content)
+        settle(watcher)
+        if content == first:
+            assert [result.slide_id for result in jobs.table.results()] == ["a"]
+    assert settle(watcher) == [("a", "normal"), ("a~2", None), ("a", "normal"), ("a~2", "tumor")]
+
+
+def test_after_a_restart_new_slides_come_first_and_old_ones_are_only_checked(lab, jobs, slides):
+    for number in range(3):
+        shutil.copy(lab.slide(number), slides / f"{number}.svs")
+    list(jobs.scorer.score_many([slides], jobs.output.folder))
+    shutil.copy2(lab.slide(5), slides / "1.svs")
+    shutil.copy(lab.slide(3), slides / "z.svs")
+    watcher, handed, submit = Watcher([slides], jobs, settle=0), [], jobs.submit
+    jobs.submit = lambda source: handed.append(source.slide_id) or submit(source)
+    wait_for(lambda: len(settle(watcher)) >= 2)
+    assert handed == ["z", "1"]
+    assert sorted(name for name, _ in settle(watcher)) == ["1~2", "z"]
+
+
+def test_a_folder_that_vanishes_is_reported_once_and_watched_again(lab, jobs, slides, monkeypatch):
+    watcher, said = Watcher([slides], jobs, settle=0), []
+    monkeypatch.setattr("mil_engine.service.watch.log.warning", lambda message, *_: said.append(message))
+    slides.rmdir()
+    assert settle(watcher) == settle(watcher) == []
+    assert ["cannot be read" in message for message in said] == [True]
+    slides.mkdir()
+    shutil.copy(lab.slide(13), slides / "a.svs")
+    assert settle(watcher) == [("a", "tumor")]
+
+
+def test_each_of_two_submitted_namesakes_gets_the_address_of_its_own_result(lab, jobs, slides):
+    client, urls = client_of(jobs, slides), []
+    for number in (12, 13):
+        (slides / str(number)).mkdir()
+        shutil.copy(lab.slide(number), slides / str(number) / "HE.svs")
+        urls.append(client.post("/slides", json={"slide": f"{number}/HE.svs"}).json()["url"])
+    assert [wait_for(lambda url=url: client.get(url).json()["result"])["label"] for url in urls] == ["normal", "tumor"]
+
+
+def test_closing_stops_the_search_for_tissue(lab, monkeypatch):
+    scorer, classify, calls = Scorer(lab.bundle), colours.classify, []
+
+    def closing_meanwhile(*given):
+        calls.append(scorer._closing.set())
+        return classify(*given)
+
+    monkeypatch.setattr(colours, "classify", closing_meanwhile)
+    monkeypatch.setattr(colours, "BAND_ROWS", 1)
+    with pytest.raises(CancelledError):
+        scorer.score(lab.slide(12))
+    assert len(calls) == 1
 
 
 def test_a_slide_of_several_files_changes_with_any_of_them(slides):
@@ -81,7 +130,7 @@ def test_a_slide_of_several_files_changes_with_any_of_them(slides):
     assert source_of(slides / "a.mrxs").fingerprint() != before
 
 
-def test_soak_with_slow_writers_broken_files_and_kills(lab, tmp_path):
+def test_soak_with_two_processes_slow_writers_reused_names_broken_files_and_kills(lab, tmp_path):
     found = soak.run(lab.bundle, tmp_path, slides=16, kills=3, seed=0)
     assert found["faults"] == []
     assert (found["good"] + found["bad"], found["kills"]) == (16, 3)

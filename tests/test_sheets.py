@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mil_engine.core import limits
 from mil_engine.core.errors import CohortError
-from mil_engine.inputs.discover import Source
+from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_train.cohort.sheet import Sheets, read_sheets
 from mil_train.cohort.slides import Slide, find_task, join
@@ -150,8 +150,8 @@ def test_errors_name_the_rows(tmp_path, content, said):
 
 
 def test_a_missing_file_an_unseen_class_and_a_huge_sheet_are_errors(tmp_path, monkeypatch):
-    rows = rows_of(tmp_path, CLEAN + "e,p5,tumour,test")
-    with pytest.raises(CohortError, match=r"not tumour \(.*row 6\)"):
+    rows = rows_of(tmp_path, CLEAN + "e,p5,cancer,test")
+    with pytest.raises(CohortError, match=r"not cancer \(.*row 6\)"):
         join(rows, [], find_task(rows, None))
     with pytest.raises(CohortError, match=r"no file for the labelled slide 007 \(.*row 2\)"):
         join(rows[:4], [], find_task(rows, None))

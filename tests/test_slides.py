@@ -10,9 +10,10 @@ from PIL import Image, ImageDraw
 from helpers import cli, damage_tile, pixels_of, read_csv, section_of
 from mil_engine import Runtime, Scorer, SlideOptions
 from mil_engine.core.errors import DamagedTileError, InputError, NoTissueError, UsageError
-from mil_engine.inputs.discover import find_slides, strip_suffixes, take_shard
+from mil_engine.inputs.discover import find_slides, take_shard
 from mil_engine.inputs.slides.openslide_file import RegionTiles
 from mil_engine.inputs.slides.slide import open_slide
+from mil_engine.inputs.source import strip_suffixes
 from synthetic import GLASS, draw_tissue, write_svs
 
 TISSUE = draw_tissue(0, 1024, 768)
@@ -23,8 +24,14 @@ def glass(width=1024, height=768, colour=GLASS):
     return (noise + colour).clip(0, 255).astype(np.uint8)
 
 
-def kept(tmp_path, picture):
-    return section_of(write_svs(tmp_path / "a.svs", picture)).tissue.kept
+@pytest.fixture(params=["stain-1", "stain-3"])
+def rule(request):
+    return request.param
+
+
+@pytest.fixture
+def kept(tmp_path, rule):
+    return lambda picture: section_of(write_svs(tmp_path / "a.svs", picture), rule=rule).tissue.kept
 
 
 def empty_tiles(path, indices):
@@ -183,37 +190,37 @@ def test_a_batch_goes_on_past_bad_files(tmp_path, lab):
 
 
 @pytest.mark.parametrize("colour", [GLASS, (255, 255, 255), (222, 226, 234), (240, 238, 225)])
-def test_blank_glass_of_any_tint_has_no_tissue(tmp_path, colour):
+def test_blank_glass_of_any_tint_has_no_tissue(kept, colour):
     with pytest.raises(NoTissueError):
-        kept(tmp_path, glass(colour=colour))
+        kept(glass(colour=colour))
 
 
-def test_faint_small_and_frame_filling_tissue_is_found(tmp_path):
-    normal = kept(tmp_path, TISSUE)
+def test_faint_small_and_frame_filling_tissue_is_found(kept):
+    normal = kept(TISSUE)
     faint = (GLASS + 0.15 * (TISSUE.astype(float) - GLASS)).astype(np.uint8)
-    assert (kept(tmp_path, faint) & normal).sum() >= 0.95 * normal.sum()
-    assert kept(tmp_path, TISSUE[192:576, 256:768]).all()
-    assert kept(tmp_path, faint[192:576, 256:768]).all()
+    assert (kept(faint) & normal).sum() >= 0.95 * normal.sum()
+    assert kept(TISSUE[192:576, 256:768]).all()
+    assert kept(faint[192:576, 256:768]).all()
     biopsy = np.full((6144, 6144, 3), GLASS, np.uint8)
     biopsy[5120:5184, 5120:5184] = TISSUE[384:448, 512:576]
-    assert np.argwhere(kept(tmp_path, biopsy)).tolist() == [[80, 80]]
+    assert np.argwhere(kept(biopsy)).tolist() == [[80, 80]]
 
 
-def test_fat_is_found(tmp_path):
+def test_fat_is_found(kept):
     fat = Image.fromarray(glass())
     for y in range(100, 668, 52):
         for x in range(100 + y % 104 // 2, 924, 60):
             ImageDraw.Draw(fat).circle((x, y), 32, None, (225, 170, 205), 2)
-    assert kept(tmp_path, np.asarray(fat))[2:10, 2:14].mean() > 0.95
+    assert kept(np.asarray(fat))[2:10, 2:14].mean() > 0.95
 
 
 @pytest.mark.parametrize("ink", [(30, 70, 170), (20, 130, 100), (35, 35, 38), (150, 150, 150)])
-def test_pen_and_coverslip_edges_are_left_out_and_reported(tmp_path, ink):
+def test_pen_and_coverslip_edges_are_left_out_and_reported(tmp_path, kept, rule, ink):
     picture = Image.fromarray(np.concatenate([TISSUE, glass(512)], axis=1))
     ImageDraw.Draw(picture).line((1200, 0, 1330, 768), ink, 90)
-    tissue = section_of(write_svs(tmp_path / "marked.svs", np.asarray(picture))).tissue
+    tissue = section_of(write_svs(tmp_path / "marked.svs", np.asarray(picture)), rule=rule).tissue
     assert not tissue.kept[:, 16:].any()
-    assert tissue.kept.sum() >= kept(tmp_path, TISSUE).sum() - 2
+    assert tissue.kept.sum() >= kept(TISSUE).sum() - 2
     assert 0.1 < tissue.marks_share < 0.3
 
 
@@ -255,8 +262,7 @@ def test_ids(tmp_path, lab):
         (tmp_path / name).parent.mkdir(parents=True)
         shutil.copy(lab.slide(0), tmp_path / name)
     assert len(find_slides([tmp_path / "x", tmp_path / "x" / "a.svs"])) == 1
-    assert "same id" in cli("mil-infer", tmp_path, "--model", lab.bundle, "--out", tmp_path / "out", status=2).stderr
-    assert not (tmp_path / "out").exists()
+    assert [source.slide_id for source in find_slides([tmp_path])] == ["a", "a~2"]
 
 
 def test_shards_cover_each_slide_once_and_new_slides_move_none(lab):

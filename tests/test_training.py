@@ -85,7 +85,7 @@ def test_hidden_labels_and_test_slides_do_not_reach_the_model(tmp_path):
         if row[0] not in kept:
             row[2] = "tumor" if row[2] == "normal" else "normal"
         if row[3] == "test":
-            np.save(tmp_path / "features" / f"{row[0]}.npy", np.full((5, 16), 50, np.float32))
+            np.save(tmp_path / "features" / f"{row[0]}.npy", np.full((5, 16), int(row[0][1:]), np.float32))
     (tmp_path / "labels.csv").write_text("\n".join(map(",".join, [header, *rows[::-1]])))
     train("croco", tmp_path, "second", "--labelled-fraction", 0.5)
     train("croco", tmp_path, "third", "--labelled-fraction", 0.5, "--seed", 1)
@@ -154,7 +154,8 @@ def test_evaluate_repeats_the_runs_figures(lab, tmp_path):
     given = "--features", lab.features(0).parent, "--labels", lab.folder / "labels.csv"
     cli("mil-train", "evaluate", lab.checkpoint, *given, "--annotations", lab.folder / "annotations", "--out", tmp_path)
     found = json.loads((tmp_path / "metrics.json").read_text())
-    assert found == json.loads((lab.folder / "run" / "metrics.json").read_text())
+    expected = json.loads((lab.folder / "run" / "metrics.json").read_text())
+    assert all(found[name] == value for name, value in expected.items() if not name.endswith("_hash"))
     assert (found["evaluated_on"], found["slides"], found["accuracy"]) == ("test", 6, 1)
     assert found["patch_auc"] > 0.95
     assert sum(size["slides"] for size in found["by_lesion_size"].values()) == 3

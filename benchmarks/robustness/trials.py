@@ -12,10 +12,10 @@ import torch
 from control import regression_control
 from mil_engine.backends.base import HeadOutputs, no_progress
 from mil_engine.core.timing import Seconds
-from mil_engine.inputs.discover import Source
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.inputs.features.files import read_features
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Manifest
 from mil_engine.scoring.judge import judge
 from mil_engine.scoring.pipeline import encode_section, open_section

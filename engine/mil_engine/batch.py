@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from mil_engine.backends.base import Progress, Runtime, no_progress
 from mil_engine.backends.choose import GPU_BACKENDS
+from mil_engine.core.errors import MilError
 from mil_engine.core.timing import Seconds
-from mil_engine.inputs.discover import Source
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
 from mil_engine.outputs.folder import Output
 from mil_engine.outputs.table import ResultsTable
 from mil_engine.scorer import Models, Scorer, open_bundles
+from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.result import Result
 
 
@@ -40,16 +42,17 @@ def score_batch(
         return lambda source: scorer.submit(source, output).result()
 
     def give_up(source: Source, reason: str) -> list[Result]:
-        fields = {"slide_id": source.slide_id, "status": "error", "message": f"{source.path}: {reason}"}
-        fields |= dict.fromkeys(("backend", "device", "precision"), "unknown")
-        failures = (Result.model_validate(fields | {"model": each.name, "model_hash": each.hash}) for each in bundles)
-        return [place.write(failure, None, Seconds()) for place, failure in zip(places, failures, strict=True)]
+        reading = Reading(source, options)
+        failures = (reading.unscored(each, *["unknown"] * 3).failed(MilError(reason)) for each in bundles)
+        return [place.write(reading, each, None, Seconds()) for place, each in zip(places, failures, strict=True)]
 
+    for place in places:
+        ResultsTable(place.folder).require_ours()
     try:
-        everywhere = [replace(source, path=source.path.absolute()) for source in sources]
+        everywhere = [source.absolute() for source in sources]
         on_gpus = runtime.backend in ("auto", *GPU_BACKENDS)
         for _, results in spread(ray_address, start, everywhere, on_gpus, give_up):
             yield from results
     finally:
         for place in places:
-            ResultsTable(place.folder).refresh()
+            ResultsTable(place.folder).try_refresh()

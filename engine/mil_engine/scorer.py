@@ -4,16 +4,18 @@ import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from mil_engine.backends.base import Progress, Runtime, no_progress
-from mil_engine.core.errors import InputError, MilError, UsageError
+from mil_engine.core.errors import MilError, UsageError
 from mil_engine.core.timing import Seconds
-from mil_engine.inputs.discover import Source
 from mil_engine.inputs.features.discover import find_inputs
+from mil_engine.inputs.register import namesakes
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle
 from mil_engine.outputs.folder import Output
 from mil_engine.outputs.table import ResultsTable
@@ -68,6 +70,12 @@ class Scorer:
     def score_sources(
         self, sources: Iterable[Source], output: Output | None, progress: Progress = no_progress
     ) -> Iterator[Result]:
+        sources, tables = list(sources), [ResultsTable(each.folder) for each in self.outputs(output)] if output else []
+        for table in tables:
+            table.require_ours()
+        if output:
+            for source in namesakes(sources):  # so that they are numbered in their order
+                self.claim(source, output)
         futures = [self.submit(source, output, progress) for source in sources]
         try:
             for future in futures:
@@ -75,60 +83,72 @@ class Scorer:
         finally:
             for future in futures:
                 future.cancel()
-            for each in self.outputs(output) if output else ():
-                ResultsTable(each.folder).refresh()
+            for table in tables:
+                table.try_refresh()
+
+    def claim(self, source: Source, output: Output) -> Source:
+        """With the id that its result will have in the first model's folder."""
+        with suppress(OSError):  # writing the result will say what is wrong
+            reading = Reading(source, self.options)
+            if reading.content:
+                return replace(source, slide_id=[place.claim(reading) for place in self.outputs(output)][0])  # noqa: RUF015
+        return source
+
+    def is_scored(self, source: Source, output: Output) -> bool:
+        reading, places = Reading(source, self.options), self.outputs(output)
+        return all(
+            place.current(reading, model.blank(reading)) for model, place in zip(self.models, places, strict=True)
+        )
 
     def outputs(self, output: Output) -> list[Output]:
         """Where each model's results go."""
         return output.split([model.bundle.name for model in self.models])
 
-    def submit(
-        self, source: Source, output: Output | None, progress: Progress = no_progress, refusal: str = ""
-    ) -> Future[list[Result]]:
-        """Queue a slide for a result from each model, or record a `refusal` as that. `results.csv` is not refreshed."""
+    def _stop_if_closing(self) -> None:
+        if self._closing.is_set():
+            raise CancelledError
+
+    def submit(self, source: Source, output: Output | None, progress: Progress = no_progress) -> Future[list[Result]]:
+        """Queue a slide for a result from each model. `results.csv` is not refreshed."""
 
         def unless_closing(done: int, total: int) -> None:
-            if self._closing.is_set():
-                raise CancelledError
+            self._stop_if_closing()
             progress(done, total)
 
         def score() -> list[Result]:
             places = self.outputs(output) if output else [None for _ in self.models]
-            with closing(Reading(source, self.options)) as reading:
+            with closing(Reading(source, self.options, self._stop_if_closing)) as reading:
                 return [
-                    self._score(model, reading, place, unless_closing, refusal)
+                    self._score(model, reading, place, unless_closing)
                     for model, place in zip(self.models, places, strict=True)
                 ]
 
         return self._pool.submit(score)
 
     def failures(self, source: Source, error: BaseException) -> list[Result]:
-        return [model.failure(Reading(source, self.options), error) for model in self.models]
+        return [model.blank(Reading(source, self.options)).failed(error) for model in self.models]
 
-    def _score(self, model: Model, reading: Reading, output: Output | None, progress: Progress, refusal: str) -> Result:
-        source, seconds = reading.source, Seconds()
-        earlier = output.stored(source.slide_id) if output else None
-        if output and earlier and not refusal and output.is_current(earlier, model.blank(reading)):
-            log.info("%s was scored already; --redo scores it again", source.slide_id)
+    def _score(self, model: Model, reading: Reading, output: Output | None, progress: Progress) -> Result:
+        seconds = Seconds()
+        if output and (earlier := output.current(reading, model.blank(reading))):
+            log.info("%s was scored already; --redo scores it again", earlier.slide_id)
             return earlier
         try:
-            if refusal:
-                raise InputError(refusal)
             model.prepare(reading, seconds)
             with self._device:
                 result, evidence = model.answer(reading, seconds, progress)
             reading.require_unchanged()
         except (MilError, OSError, MemoryError) as error:
-            result, evidence = model.failure(reading, error), None
+            result, evidence = model.blank(reading).failed(error), None
         if model is self.models[-1]:
             reading.forget_features()
-        if not output or (earlier and not source.fingerprint()):  # a wrong path must not cost a slide its result
-            return result
         try:
-            return output.write(result, evidence, seconds)
+            return output.write(reading, result, evidence, seconds) if output else result
         except OSError as error:
-            cause = f"cannot write to {output.folder} ({error.strerror}); check its space and rights"
-            return model.failure(reading, MilError(cause))
+            assert output
+            return result.failed(
+                MilError(f"cannot write to {output.folder} ({error.strerror}); check its space and rights")
+            )
 
     def close(self) -> None:
         """Stop at the next batch, dropping unfinished slides, and give back the device."""

@@ -14,8 +14,8 @@ from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.errors import InputError, ModelError
 from mil_engine.core.precision import Precision
 from mil_engine.core.timing import Seconds
-from mil_engine.inputs.discover import Source
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle, Check
 from mil_engine.model.parity import FEATURE_LIMITS, PROBABILITY_LIMITS, feature_error
 from mil_engine.patching.patches import patches_of

@@ -15,8 +15,8 @@ from mil_engine.backends.gpu.device import Device
 from mil_engine.core.errors import BackendError
 from mil_engine.core.precision import Precision
 from mil_engine.core.storage import file_sha256, temporary_name
-from mil_engine.inputs.discover import Source
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file
 from mil_engine.model.recipe import Recipe
 from mil_engine.model.screening import SCREENER, Screening
@@ -56,6 +56,7 @@ class Draft:
             no_screener=self.no_screener,
             recipe=self.recipe,
             recipe_stated=bool(self.recipe and not self.about.recipe),
+            peer=self.about.peer,
             note=self.note,
             precisions=[*self.precisions, "fp32"],
             files={path.name: file_sha256(path) for path in sorted(self.folder.iterdir())},

@@ -17,13 +17,15 @@ from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.errors import BackendError, ModelError, UsageError
 from mil_engine.core.precision import Precision
 from mil_engine.core.storage import temporary_name
-from mil_engine.inputs.discover import Source, find_slides
+from mil_engine.inputs.discover import find_slides
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import HEAD, Manifest, encoder_file, write_manifest
 from mil_engine.model.parity import SCREENER_LIMIT, feature_error
 from mil_engine.model.recipe import Recipe
 from mil_engine.model.screening import SCREENER
 from mil_engine.patching.patches import patches_of
+from mil_engine.scoring.judge import PATCH_UM_SLACK
 from mil_export.checks import (
     check,
     check_encoder,
@@ -86,9 +88,11 @@ def _encoder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[PatchEncod
         raise UsageError(f"the checkpoint knows its recipe {known}; leave out --encoder, --patch-um and --patch-px")
     name, patch_um, patch_px = known or stated
     kind = trained.kind if trained else "plain"  # other tools encode the pixels as they were scanned
-    network, recipe = load_encoder(EncoderChoice(str(name), patch_um, patch_px, options.weights, recipe=kind))
+    network, recipe = load_encoder(EncoderChoice(str(name), patch_um, patch_px, options.weights, recipe=kind), trained)
     if trained and recipe != trained:
         raise ModelError(f"this {name} is not the one trained with ({recipe.differences(trained)}); give its --weights")
+    if (said := checkpoint.about.peer.patch_um) and abs(said / recipe.patch_um - 1) > PATCH_UM_SLACK:
+        raise UsageError(f"the training features state patches of {said:g} µm; give that as --patch-um")
     if recipe.width != checkpoint.about.width:
         raise ModelError(
             f"{name} gives {recipe.width} features and the model takes {checkpoint.about.width}; check --encoder"

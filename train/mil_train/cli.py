@@ -15,7 +15,7 @@ from mil_train.catalogue import BACKBONES, METHODS, RIVALS
 
 if TYPE_CHECKING:
     from mil_engine import SlideOptions
-    from mil_engine.inputs.discover import Source
+    from mil_engine.inputs.source import Source
     from mil_train.cohort.sheet import Sheets
     from mil_train.evaluation.annotations import Annotations
     from mil_train.extraction.encoders.choice import EncoderChoice
@@ -56,9 +56,11 @@ sheet_options = shared.group(
     ),
     (["--splits"], {"type": shared.PATH, "help": "A file with train, val and test columns of slide ids."}),
     *(
-        ([f"--{name}-column"], {"metavar": "NAME", "help": f"The {name} column, if it cannot be told."})
-        for name in ("slide", "label", "case")
+        ([f"--{name}-column"], {"metavar": "NAME", "help": f"The {name} column, if it cannot be told{more}."})
+        for name, more in (("slide", ""), ("label", ""), ("case", "; '' for none"), ("split", "; '' for none"))
     ),
+    (["--sheet", "tab"], {"metavar": "NAME", "help": "The workbook's tab, if several could be the table."}),
+    (["--label-as"], {"multiple": True, "metavar": "OLD=NEW", "help": "Read a label as another; OLD= for no label."}),
 )
 annotation_options = shared.group(
     "annotations",
@@ -83,17 +85,17 @@ def main() -> None:
 
 def _extract(
     sources: Sequence[Source], out: Path, encoder: EncoderChoice, options: SlideOptions, ray_address: str | None
-) -> int:
-    """Returns the number of slides that failed."""
+) -> list[str]:
+    """Returns the ids of the features, for the slides that did not fail."""
     from mil_train.extraction.extract import extract
 
-    failures = 0
+    ids = []
     with progress_bar("Patches") as progress:
         for number, done in enumerate(extract(sources, out, encoder, options, ray_address, progress), 1):
-            failures += done.status == "error"
+            ids += [done.slide_id] * (done.status != "error")
             click.echo(printable(f"[{number}/{len(sources)}] {done.slide_id}: {done.message}"), err=True)
-    say(f"Features of {len(sources) - failures} of {len(sources)} slides are in {out}")
-    return failures
+    say(f"Features of {len(ids)} of {len(sources)} slides are in {out}")
+    return ids
 
 
 def _say_metrics(metrics: dict[str, Any], out: Path) -> None:
@@ -124,7 +126,8 @@ def extract_command(
     """Write a feature file for each slide, skipping those already done. Exits with 1 if any failed."""
     from mil_engine.inputs.discover import find_slides, take_shard
 
-    sys.exit(1 if _extract(take_shard(find_slides(slides), *shard), out, encoder, options, ray_address) else 0)
+    sources = take_shard(find_slides(slides), *shard)
+    sys.exit(0 if len(_extract(sources, out, encoder, options, ray_address)) == len(sources) else 1)
 
 
 @click.option(
@@ -166,14 +169,22 @@ def _train(
 
     from mil_engine.core.errors import CohortError
     from mil_engine.inputs.discover import find_slides
+    from mil_engine.inputs.source import Source
+    from mil_train.cohort.matching import match_files
     from mil_train.cohort.sheet import read_sheets
-    from mil_train.cohort.slides import find_task, join, match_files
+    from mil_train.cohort.slides import find_task, join
     from mil_train.config import resolve
 
     config = resolve(config_file, method=click.get_current_context().info_name, **settings)
     rows = read_sheets(sheets)
     task = find_task(rows, config.negative_class)  # a fault in the sheet should show before hours of extraction
     features = features or out / "features"
+    own: list[Source] = []
+
+    from mil_train.provenance import Provenance
+    from mil_train.run import require_room_for_run, train
+
+    require_room_for_run(out, rows, config)
     if slides:
         found = find_slides([slides])
         matched = match_files(rows, found)
@@ -182,17 +193,16 @@ def _train(
             from mil_train.training.fit import plan
 
             plan([slide for slide in join(rows, found, task) if slide.split != "test"], task, config)
-        if failures := _extract(listed, features, encoder, options, ray_address):
+        ids = _extract(listed, features, encoder, options, ray_address)
+        own = [Source(name, features.absolute() / f"{name}.h5") for name in dict.fromkeys(ids)]
+        if failures := len(listed) - len(ids):
             raise CohortError(
                 f"{failures} of the sheet's slides failed, as listed above; mend them or delete their rows"
             )
 
-    from mil_train.provenance import Provenance
-    from mil_train.run import train
-
     with progress_bar("Training rounds") as progress:
         metrics = train(
-            features, sheets, out, config, annotations if annotations.folder else None, ray_address, progress
+            own or features, sheets, out, config, annotations if annotations.folder else None, ray_address, progress
         )
     if slides:
         Provenance([source.path for row, source in matched if row.split != "test"], features).save(out)

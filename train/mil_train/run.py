@@ -13,10 +13,13 @@ import torch
 from mil_engine.backends.base import Progress, no_progress
 from mil_engine.core.cluster import spread
 from mil_engine.core.errors import CohortError
-from mil_engine.core.storage import write_text
+from mil_engine.core.storage import digest, file_sha256, write_text
 from mil_engine.inputs.features.discover import find_features
+from mil_engine.inputs.source import Source
 from mil_engine.outputs.text import csv_text
-from mil_train.cohort.sheet import Sheets, read_sheets
+from mil_train.cohort.columns import key
+from mil_train.cohort.copies import copies_together, unseen
+from mil_train.cohort.sheet import Row, Sheets, read_sheets
 from mil_train.cohort.slides import Slide, describe, find_task, join
 from mil_train.cohort.splits import hide_labels, why_few_held_out
 from mil_train.cohort.store import BagStore, require_same
@@ -26,6 +29,7 @@ from mil_train.evaluation.folds import Folds
 from mil_train.evaluation.metrics import all_metrics, as_arrays, slide_figures
 from mil_train.evaluation.predict import Prediction, predict
 from mil_train.evaluation.report import report
+from mil_train.finished import EVALUATION_FILES, RUN_FILES, input_hash, require_room
 from mil_train.network.checkpoint import Checkpoint
 from mil_train.training.calibrate import MIN_SLIDES
 from mil_train.training.fit import Fitted, fit, plan
@@ -49,7 +53,7 @@ def _write_evaluation(
     rows = [
         [
             each.slide.slide_id,
-            each.slide.patient,
+            each.slide.case_id,
             classes[each.slide.label or 0],
             classes[each.label],
             *each.probabilities,
@@ -57,8 +61,8 @@ def _write_evaluation(
         for each in predictions
     ]
     header = ["slide_id", "case_id", "label", "predicted", *(f"probability_{name}" for name in classes)]
-    write_text(out / "predictions.csv", csv_text([header, *rows]))
     write_text(out / "metrics.json", json.dumps(metrics, indent=1, allow_nan=False))
+    write_text(out / "predictions.csv", csv_text([header, *rows]))
     write_text(out / "report.html", report(checkpoint, store, predictions, metrics, histories, notes))
 
 
@@ -115,8 +119,15 @@ def _labelled(slides: Sequence[Slide]) -> list[Slide]:
     return [slide for slide in slides if slide.label is not None]
 
 
+def require_room_for_run(out: Path, rows: Sequence[Row], config: Config) -> str:
+    """As far as that can be told before the features are there. Returns the hash that tells it."""
+    found = digest(sorted((key(row.slide_id), key(row.label), row.split or "") for row in rows), config.toml())
+    require_room(out, RUN_FILES, "settings_hash", found)
+    return found
+
+
 def train(
-    features: Path,
+    features: Path | Sequence[Source],
     sheets: Sheets,
     out: Path,
     config: Config,
@@ -127,9 +138,16 @@ def train(
     """Write `out/model.pt` and its evaluation. Run again after a kill, it goes on where it stopped."""
     rows = read_sheets(sheets)
     task = find_task(rows, config.negative_class)
-    slides = join(rows, find_features(features.absolute()), task)
+    hashes = {"settings_hash": require_room_for_run(out, rows, config)}
+    slides = join(rows, find_features(features.absolute()) if isinstance(features, Path) else features, task)
+    unread = [slide for slide in slides if slide.split == "test" and slide.label is None]
+    slides = [slide for slide in slides if slide not in unread]
+    store = BagStore(slides, config.training.cache_gb)
+    slides = copies_together(slides, store)
+    hashes["input_hash"] = input_hash(slides, store, config.toml())
+    require_room(out, RUN_FILES, "input_hash", hashes["input_hash"])
     training = [slide for slide in slides if slide.split != "test"]
-    testing = [slide for slide in slides if slide.split == "test"]
+    testing = [slide for slide in slides if slide.split == "test"] + unread
     notes = describe(hide_labels(training, task, config.labelled_fraction, config.seed) + testing, task)
     for line in notes:
         log.info("%s", line)
@@ -138,7 +156,6 @@ def train(
     plan(training, task, config)  # a refusal should come before the folds' work
     states = out.absolute() / ".unfinished"
     folds = Folds(training, task, config, annotations, states) if config.folds else None
-    store = BagStore(training + _labelled(testing), config.training.cache_gb)
 
     by_fold: dict[int, list[Prediction]] = {}
     if folds and ray_address:
@@ -161,7 +178,7 @@ def train(
         evaluated_on, predictions = "out-of-fold", out_of_fold
     else:
         evaluated_on, predictions = "validation" if fitted.validation else "nothing", _on_validation(fitted)
-    metrics = all_metrics(predictions, task, evaluated_on)
+    metrics = all_metrics(predictions, task, evaluated_on) | hashes
     if by_fold:
         metrics["folds"] = [slide_figures(*as_arrays(by_fold[fold]), task) for fold in sorted(by_fold)]
     _write_evaluation(out, fitted.checkpoint, store, predictions, metrics, fitted.histories, notes)
@@ -172,7 +189,7 @@ def train(
 
 
 def evaluate(model: Path, features: Path, sheets: Sheets, out: Path, annotations: Annotations | None = None) -> Metrics:
-    """Score the sheet's test rows, or every labelled row of a sheet without splits."""
+    """Score the sheet's test rows, or every labelled row of a sheet without splits, less the training slides."""
     checkpoint = Checkpoint.load(model)
     about, rows = checkpoint.about, read_sheets(sheets)
     has_splits = any(row.split for row in rows)
@@ -182,8 +199,13 @@ def evaluate(model: Path, features: Path, sheets: Sheets, out: Path, annotations
     slides = join(rows, find_features(features), about.task)
     store = BagStore(slides, TrainingConfig().cache_gb)
     first, bag = next(store.bags(slides[:1]))
-    require_same(first.source, bag, about.recipe, about.width, str(model))
-    predictions = predict(checkpoint, store, slides, annotations)
+    require_same(first.source, bag, about.recipe, about.width, about.peer, str(model))
+    identity = input_hash(slides, store, file_sha256(model))
+    require_room(out, EVALUATION_FILES, "input_hash", identity)
+    predictions = predict(checkpoint, store, unseen(slides, store, set(about.trained_on)), annotations)
     metrics = all_metrics(predictions, about.task, "test" if has_splits else "all labelled rows")
-    _write_evaluation(out, checkpoint, store, predictions, metrics)
+    left_out = len(slides) - len(predictions)
+    metrics |= {"input_hash": identity, "training_slides_left_out": left_out}
+    notes = [f"{left_out} slides were left out: the model was trained on them, or on their patients"] * bool(left_out)
+    _write_evaluation(out, checkpoint, store, predictions, metrics, notes=notes)
     return metrics

@@ -2,8 +2,12 @@
 
 import logging
 import os
+import site
+import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -17,14 +21,19 @@ Done = TypeVar("Done")
 
 CORES_PER_WORKER = 8
 ATTEMPTS = 3
+PLACING_S = 120
+HOMES = ("HOME", "USERPROFILE")
 
 
 class _Worker:
-    def __init__(self, start: Callable[[], Callable[[Any], Any]], threads: int) -> None:
-        os.environ["MIL_THREADS"] = str(threads)
+    def __init__(self, start: Callable[[], Callable[[Any], Any]], environment: dict[str, str]) -> None:
+        os.environ.update(environment)
         cores.cache_clear()
         self._start = start
         self._work: Callable[[Any], Any] | None = None
+
+    def is_placed(self) -> bool:
+        return True
 
     def run(self, item: object) -> object:
         try:
@@ -34,7 +43,17 @@ class _Worker:
             return error  # raised again at home, without a remote traceback
 
 
-def _connect(address: str) -> Any:
+def _local_home(cleanup: ExitStack) -> dict[str, str]:
+    """A new Ray head asks cloud metadata services where it runs, even with usage reporting off.
+
+    It does not if its home folder holds the cluster launcher's file.
+    """
+    home = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    return {**dict.fromkeys(HOMES, home), "PYTHONUSERBASE": site.getuserbase()}
+
+
+def _connect(address: str, cleanup: ExitStack) -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address == "local":
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: listen on loopback only
@@ -45,14 +64,13 @@ def _connect(address: str) -> Any:
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address == "local":
-            # Ray's API server asks cloud metadata services where it runs, even with usage reporting and the
-            # dashboard off. Nothing here needs that server, and no option leaves it out.
-            with mock.patch("ray._private.node.Node.start_api_server"):
+            with mock.patch.dict(os.environ, _local_home(cleanup)):
                 ray.init("local", num_cpus=cores(), include_dashboard=False, object_store_memory=256 << 20, **quiet)
         else:
             ray.init(address, **quiet)
     except (ConnectionError, ValueError) as error:
         raise UsageError(f"no Ray cluster at {address} ({first_line(error)}); check the address") from error
+    cleanup.callback(ray.shutdown)
     return ray
 
 
@@ -77,31 +95,45 @@ def spread(
     """Yield each item with its result, as they finish. Every worker calls `start` once, for its function.
 
     The item of a worker that dies goes to a new one. After three deaths `give_up` supplies its result.
+    A worker gets items only once the cluster has found room for it.
     """
     waiting, deaths = deque(items), Counter[Item]()
-    ray = _connect(address)
-    try:
+    home = dict.fromkeys(HOMES, str(Path.home())) if address == "local" else {}
+    with ExitStack() as cleanup:
+        ray = _connect(address, cleanup)
         places = _places([node["Resources"] for node in ray.nodes() if node["Alive"]], gpus)[: len(waiting)]
         if waiting and not places:
             raise BackendError(f"the Ray cluster at {address} has no cores; add a node")
         log.info("Spreading %d items over %d workers", len(waiting), len(places))
 
-        def hire(place: tuple[int, int]) -> tuple[Any, tuple[int, int]]:
-            return ray.remote(_Worker).options(num_cpus=place[0], num_gpus=place[1]).remote(start, place[0]), place
+        placing: dict[Any, tuple[Any, tuple[int, int]]] = {}
 
-        idle = [hire(place) for place in places]
+        def hire(place: tuple[int, int]) -> None:
+            kind = ray.remote(_Worker).options(num_cpus=place[0], num_gpus=place[1])
+            actor = kind.remote(start, home | {"MIL_THREADS": str(place[0])})
+            placing[actor.is_placed.remote()] = actor, place
+
+        for place in places:
+            hire(place)
+        idle: list[tuple[Any, tuple[int, int]]] = []
         running: dict[Any, tuple[Any, Item]] = {}
         while waiting or running:
             while waiting and idle:
                 worker, item = idle.pop(), waiting.popleft()
                 running[worker[0].run.remote(item)] = worker, item
-            (finished,), _ = ray.wait(list(running))
+            if not (ready := ray.wait([*running, *placing], timeout=None if running else PLACING_S)[0]):
+                raise BackendError(
+                    f"the Ray cluster at {address} had no room for {PLACING_S} s; free a node or add one"
+                )
+            if (finished := ready[0]) in placing:
+                idle.append(placing.pop(finished))
+                continue
             worker, item = running.pop(finished)
             try:
                 done = ray.get(finished)
             except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
                 ray.kill(worker[0])
-                idle.append(hire(worker[1]))
+                hire(worker[1])
                 deaths[item] += 1
                 if deaths[item] < ATTEMPTS:
                     log.warning("A worker died; its work goes to a new one")
@@ -116,5 +148,3 @@ def spread(
             if isinstance(done, MilError):
                 raise done
             yield item, done
-    finally:
-        ray.shutdown()

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
+MayStop = Callable[[], None]
+"""Long work calls it often. It raises to stop that work."""
 
 
 def ordered_map(work: Callable[[Item], Done], items: Iterable[Item], threads: int) -> Generator[Done]:
@@ -24,14 +26,23 @@ def ordered_map(work: Callable[[Item], Done], items: Iterable[Item], threads: in
         pool.shutdown(cancel_futures=True)
 
 
-def one_ahead(work: Callable[[Item], Done], items: Iterable[Item]) -> Generator[tuple[Item, Future[Done]]]:
-    """Yield each item with the future of its work, while the next item's runs in the background."""
+def one_ahead(
+    work: Callable[[Item], Done], items: Iterable[Item], cancel: Callable[[], None]
+) -> Generator[tuple[Item, Future[Done]]]:
+    """Yield each item with the future of its work, while the next item's runs. `cancel` must end that work soon."""
     with ThreadPoolExecutor(1, "mil") as pool:
-        waiting = None
-        for item in items:
-            upcoming = item, pool.submit(work, item)
+        try:
+            waiting = None
+            for item in items:
+                upcoming = item, pool.submit(work, item)
+                if waiting:
+                    yield waiting
+                waiting = upcoming
             if waiting:
                 yield waiting
-            waiting = upcoming
-        if waiting:
-            yield waiting
+        finally:
+            cancel()
+
+
+def never_stop() -> None:
+    """The `MayStop` of work that nobody cancels."""

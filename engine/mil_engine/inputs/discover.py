@@ -1,128 +1,147 @@
 """From the paths a user gives to slides with unique ids."""
 
+import logging
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from mil_engine.core.errors import UsageError
 from mil_engine.core.storage import digest
-
-SLIDE_SUFFIXES = (
-    *(".ome.tiff", ".ome.tif", ".svs", ".tiff", ".tif", ".btf", ".ndpi", ".mrxs"),
-    *(".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi", ".dcm"),
+from mil_engine.inputs.register import numbered
+from mil_engine.inputs.series import Series, grouped, may_be_dicom, series_in
+from mil_engine.inputs.source import (
+    FEATURE_SUFFIXES,
+    PICTURE_SUFFIXES,
+    READ_SUFFIXES,
+    SLIDE_SUFFIXES,
+    Source,
+    as_text,
+    strip_suffixes,
 )
-FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt", ".npy", ".npz")
+
+log = logging.getLogger(__name__)
+
+LARGE_BYTES = 10_000_000  # a file of no known kind may be a slide from this size
+OUR_MARKS = {"result.json", "manifest.json"}
+OUR_PICTURES = {"heatmap.ome.tif", "heatmap.png", "thumbnail.jpg"}
 
 
-def strip_suffixes(name: str) -> str:
-    """A slide's id from a file name. Only known suffixes go, so `S1.2.svs` is `S1.2` and `a.tif.npy` is `a`."""
-    for suffixes in (FEATURE_SUFFIXES, SLIDE_SUFFIXES):
-        if suffix := next((s for s in suffixes if name.lower().endswith(s)), None):
-            name = name[: -len(suffix)]
-    return name
+def _named(name: str, path: Path, series: Series = ()) -> Source:
+    slide_id = as_text(strip_suffixes(name))
+    return Source(slide_id if slide_id.strip(".") else name, path, series=series)
 
 
-@dataclass(frozen=True)
-class Source:
-    """A slide or a feature file. `member` names one slide inside an `.npz` of many."""
-
-    slide_id: str
-    path: Path
-    member: str | None = None
-
-    @property
-    def is_features(self) -> bool:
-        return self.path.name.lower().endswith(FEATURE_SUFFIXES)
-
-    def files(self) -> list[Path]:
-        """Every file that the slide consists of."""
-        suffix = self.path.suffix.lower()
-        if suffix == ".dcm":
-            return dicom_series(self.path)
-        if suffix == ".mrxs":
-            return [self.path, *sorted(self.path.with_suffix("").glob("*"))]
-        if suffix in (".vms", ".vmu"):
-            return sorted(path for path in self.path.parent.iterdir() if path.name.startswith(self.path.stem))
-        return [self.path]
-
-    def lies_within(self, folder: Path) -> bool:
-        """Whether all its files do, after following links."""
-        return all(path.resolve().is_relative_to(folder.resolve()) for path in self.files())
-
-    def fingerprint(self) -> str:
-        """Changes when the slide does. Empty while it cannot be seen."""
-        try:
-            return digest([(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self.files())])
-        except OSError:
-            return ""
+def _of_series(series: Series, alone: bool) -> Source:
+    """The largest file stands for a series, whatever other levels arrive."""
+    largest = max(series, key=lambda path: path.stat().st_size)
+    return _named(largest.absolute().parent.name if alone else largest.name, largest, series)
 
 
-@lru_cache(maxsize=100_000)
-def _series_uid(path: Path, modified: int, size: int) -> str:
-    import pydicom
+def sources_of(paths: Iterable[Path]) -> Iterator[Source]:
+    """A file's id is its name. A DICOM series alone in its folder takes the folder's."""
 
-    try:
-        return str(pydicom.dcmread(path, stop_before_pixels=True).SeriesInstanceUID)
-    except Exception:  # it then stands alone, and opening it says what is wrong
-        return str(path)
+    @cache
+    def dicom_in(folder: Path) -> dict[Path, Source]:
+        found = series_in(folder)
+        return {path: _of_series(series, len(found) == 1) for series in found for path in series}
 
-
-def _dicom_groups(folder: Path) -> list[list[Path]]:
-    groups: dict[str, list[Path]] = {}
-    for path in sorted(folder.iterdir()):
-        if path.suffix.lower() == ".dcm" and not path.name.startswith("."):
-            stat = path.stat()
-            groups.setdefault(_series_uid(path, stat.st_mtime_ns, stat.st_size), []).append(path)
-    return list(groups.values())
-
-
-def dicom_series(path: Path) -> list[Path]:
-    """The files beside `path` that belong to its series."""
-    return next((group for group in _dicom_groups(path.parent) if path in group), [path])
+    for path in paths:
+        is_candidate = may_be_dicom(path.name) and path.is_file()
+        yield (dicom_in(path.parent).get(path) if is_candidate else None) or _named(path.name, path)
 
 
 def source_of(path: Path) -> Source:
-    """A file's id is its name. A DICOM series alone in its folder takes the folder's; else its first file's."""
-    name = path.name
-    if path.suffix.lower() == ".dcm" and path.is_file():
-        path = dicom_series(path)[0]
-        name = path.absolute().parent.name if len(_dicom_groups(path.parent)) == 1 else path.name
-    slide_id = strip_suffixes(name).encode(errors="replace").decode()
-    return Source(slide_id if slide_id.strip(".") else name, path)
+    return next(sources_of([path]))
+
+
+def _listings(folder: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """Each folder from `folder` down, with its folders and files, less hidden ones and our own pictures."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield Path(parent), folders, sorted(n for n in names if not n.startswith(".") and n not in OUR_PICTURES)
 
 
 def walk(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
-    """Matching files below `folder`, without hidden ones and without our own heatmaps."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(names):
-            if name.lower().endswith(suffixes) and not name.startswith(".") and name != "heatmap.ome.tif":
-                yield Path(parent, name)
+    for parent, _, names in _listings(folder):
+        yield from (parent / name for name in names if name.lower().endswith(suffixes))
+
+
+@dataclass
+class Found:
+    slides: list[Source] = field(default_factory=list)
+    passed_over: list[Path] = field(default_factory=list)
+    """Pictures, and large files of no known kind."""
+
+
+def _may_show_tissue(path: Path) -> bool:
+    with suppress(OSError):
+        suffix = path.suffix.lower()
+        return suffix in PICTURE_SUFFIXES or (suffix not in FEATURE_SUFFIXES and path.stat().st_size >= LARGE_BYTES)
+    return False
+
+
+def search(folder: Path, is_inbox: bool = False) -> Found:
+    """An inbox gives its name to no DICOM series, since more will arrive."""
+    found = Found()
+    for parent, folders, names in _listings(folder):
+        whole = [name for name in folders if name.lower().endswith(".zarr")]
+        files = [name for name in names if name.lower().endswith(SLIDE_SUFFIXES) and not may_be_dicom(name)]
+        slides = [_named(name, parent / name) for name in (*files, *whole)]
+        dicom = grouped(parent / name for name in names if may_be_dicom(name))
+        with suppress(OSError):  # renamed since it was listed
+            slides += [_of_series(each, len(dicom) == 1 and not (is_inbox and parent == folder)) for each in dicom]
+        parts = {*whole, *(name[:-5] for name in files if name.lower().endswith(".mrxs"))}
+        folders[:] = [name for name in folders if name not in parts]
+        found.slides += slides
+        if OUR_MARKS.isdisjoint(names) and parent.name != "tissue":
+            others = set(names).difference(path.name for slide in slides for path in slide.files())
+            found.passed_over += filter(_may_show_tissue, (parent / name for name in sorted(others)))
+    return found
+
+
+def name_passed_over(paths: Sequence[Path]) -> None:
+    if paths:
+        names = ", ".join(map(str, paths[:20])) + (f" and {len(paths) - 20} more" if len(paths) > 20 else "")
+        log.warning("Passed over, as not slides: %s. To score a PNG or JPEG, name it and give --mpp", names)
+
+
+def slides_at(path: Path) -> list[Source]:
+    found = Found([source_of(path)]) if path.suffix.lower() == ".zarr" else search(path)
+    name_passed_over(found.passed_over)
+    return found.slides
 
 
 def unique(sources: Iterable[Source]) -> list[Source]:
-    """Drop repeats of one file. Two files with one id are an error, since their outputs would collide."""
-    by_id: dict[str, Source] = {}
+    """Drop repeats of one file, and number the files of one name."""
+    by_file: dict[tuple[Path, str | None], Source] = {}
     for source in sources:
-        first = by_id.setdefault(source.slide_id.casefold(), source)
-        if first.member != source.member or first.path.resolve() != source.path.resolve():
-            raise UsageError(f"{first.path} and {source.path} have the same id, {source.slide_id}; rename one")
-    return list(by_id.values())
+        by_file.setdefault((source.path.resolve(), source.member), source)
+    own_names = {source.name.casefold() for source in by_file.values()}
+    ids: dict[str, Iterator[str]] = {}
+    found = []
+    for source in by_file.values():
+        if source.name.casefold() in ids:
+            free = (name for name in ids[source.name.casefold()] if name.casefold() not in own_names)
+            found.append(replace(source, slide_id=next(free)))
+        else:
+            ids[source.name.casefold()] = numbered(source.name)
+            found.append(source)
+    return found
 
 
 def find_slides(paths: Iterable[Path]) -> list[Source]:
     """The named files, and the slides below the named folders."""
-    sources: list[Source] = []
-    for path in paths:
-        found = list(walk(path, SLIDE_SUFFIXES)) if path.is_dir() else [path]
-        if not found:
-            raise UsageError(f"{path}: no slides in this folder or below it ({' '.join(SLIDE_SUFFIXES[2:])})")
-        sources += map(source_of, found)
+    paths, sources = list(paths), []
+    for path, named in zip(paths, sources_of(paths), strict=True):
+        if not (found := slides_at(path) if path.is_dir() else [named]):
+            raise UsageError(f"{path}: no slides in this folder or below it ({' '.join(READ_SUFFIXES[2:])})")
+        sources += found
     return unique(sources)
 
 
 def take_shard(sources: list[Source], index: int, count: int) -> list[Source]:
-    """Share `index` of `count`, from 0. A slide's share depends on its id alone, so new files move no other."""
-    return [source for source in sources if int(digest(source.slide_id), 16) % count == index]
+    """Share `index` of `count`, from 0. A slide's share depends on its name alone, so new files move no other."""
+    return [source for source in sources if int(digest(source.name), 16) % count == index]

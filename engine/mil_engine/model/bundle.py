@@ -16,7 +16,7 @@ from mil_engine.core.precision import Precision
 from mil_engine.core.records import Record
 from mil_engine.core.storage import digest, file_sha256, require_version, write_text
 from mil_engine.model.checked import Checked
-from mil_engine.model.recipe import Recipe
+from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.model.screening import Screening
 from mil_engine.model.task import Calibration, FeatureSummary, Task
 
@@ -62,6 +62,8 @@ class Manifest(Record):
     """None for a model trained on features of unknown origin, which scores feature files only."""
     recipe_stated: bool = False
     """The recipe is the user's word on another tool's features."""
+    peer: PeerRecipe = PeerRecipe()
+    """What that tool's files said."""
     note: str = ""
     precisions: list[Precision]
     """Those that passed the export's checks, in the order in which `auto` tries them on a GPU."""

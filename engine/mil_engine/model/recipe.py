@@ -8,9 +8,9 @@ from mil_engine.core import limits
 from mil_engine.core.records import Record
 
 Resample = Literal["bilinear", "bicubic"]
-TissueRule = Literal["stain-1", "stain-2"]
+TissueRule = Literal["stain-1", "stain-2", "stain-3"]
 RecipeKind = Literal["robust", "plain"]
-Pooling = Literal["mean", "class_token", "class_token+mean"]
+Pooling = Literal["mean", "class_token", "class_token+mean", "own"]
 
 
 class Recipe(Record):
@@ -42,3 +42,22 @@ class Recipe(Record):
             for (name, mine), (_, theirs) in zip(self, other, strict=True)
             if mine != theirs
         )
+
+
+class PeerRecipe(Record):
+    """As much of its recipe as another tool's file states."""
+
+    encoder: str | None = None
+    patch_um: float | None = None
+    patch_px: int | None = None
+
+    def differences(self, other: "PeerRecipe") -> str:
+        """In what both state."""
+        return ", ".join(
+            f"{name} {mine} against {theirs}"
+            for (name, mine), (_, theirs) in zip(self, other, strict=True)
+            if mine and theirs and mine != theirs
+        )
+
+    def joined(self, other: "PeerRecipe") -> "PeerRecipe":
+        return other.model_copy(update=self.model_dump(exclude_none=True))

@@ -40,6 +40,11 @@ class Calibration(Record):
     slides: int = 0
     """How many held-out slides it was fitted on; 0 if they were too few to count as a calibration."""
 
+    @property
+    def cut(self) -> float | None:
+        """The threshold, also where two classes imply it."""
+        return 0.5 if self.threshold is None and len(self.bias) == 2 else self.threshold
+
     def probabilities(self, logits: NDArray[Any]) -> NDArray[np.float64]:
         scaled = self.scale * logits.astype(np.float64) + self.bias
         odds = np.exp(scaled - scaled.max(axis=-1, keepdims=True))

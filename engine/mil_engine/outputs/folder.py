@@ -1,16 +1,21 @@
-"""A slide's folder of outputs. `result.json` goes first and comes last, so it marks the rest as complete."""
+"""A slide's folder of outputs. `result.json` comes last, so it marks the rest as complete."""
 
+import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Self
 
-from mil_engine.core.storage import write_bytes, write_text
+from mil_engine.core.storage import digest, temporary_name, write_bytes, write_text
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
+from mil_engine.inputs.register import STRANGER, Holder, Register
 from mil_engine.outputs.shown import Shown
+from mil_engine.outputs.table import TABLE
 from mil_engine.scoring.model import Evidence
+from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.result import RESULT_FILE, Result
 
 
@@ -34,6 +39,16 @@ OUTPUTS: dict[str, tuple[str, Callable[[Layout | None], bool]]] = {
 }
 
 
+def _set_aside(folder: Path, earlier: Result) -> None:
+    """Keep another model's answer, or one at another scale, in `earlier/`."""
+    kept = folder / "earlier" / f"{earlier.model_hash[:12]}-{digest(earlier.mpp)[:4]}"
+    kept.mkdir(parents=True, exist_ok=True)
+    for name in (*OUTPUTS, RESULT_FILE):
+        if (folder / name).exists():
+            write_bytes(kept / name, (folder / name).read_bytes())
+    (folder / RESULT_FILE).unlink()
+
+
 @dataclass(frozen=True)
 class Output:
     """Where results go."""
@@ -50,12 +65,33 @@ class Output:
     def stored(self, slide_id: str) -> Result | None:
         return Result.stored(self.folder / slide_id)
 
-    def is_current(self, earlier: Result, now: Result) -> bool:
-        """Failures are always tried again."""
-        wants_more = self.ome_tiff and not (self.folder / now.slide_id / OME_TIFF).exists()
-        deciding = {"slide_id", "model_hash", "input_hash"}
-        unchanged = earlier.model_dump(include=deciding) == now.model_dump(include=deciding)
-        return unchanged and earlier.status != "error" and not self.redo and not wants_more
+    def _register(self, reading: Reading) -> Register:
+        def holder(slide_id: str) -> Holder | None:
+            folder, result = self.folder / slide_id, self.stored(slide_id)
+            if not result:
+                is_taken = slide_id.casefold() == TABLE or folder.is_file() or (folder / RESULT_FILE).exists()
+                return STRANGER if is_taken else None
+            if result.format_version > 1:
+                return Holder(result.content_hash, result.source, result.status != "error")
+            if result.input_hash == reading.stamp(result.backend, result.precision) or result.status == "error":
+                return Holder(reading.content, reading.source.place, result.status != "error")
+            return STRANGER
+
+        return Register(self.folder, reading.source, reading.content, holder)
+
+    def claim(self, reading: Reading) -> str:
+        """The id that its result will have."""
+        return self._register(reading).claim()
+
+    def current(self, reading: Reading, now: Result) -> Result | None:
+        """The stored result, if scoring again would give the same. Failures are always tried again."""
+        entry = self._register(reading).find()
+        earlier = self.stored(entry.slide_id)
+        if not earlier or earlier.status == "error" or self.redo or entry.superseded:
+            return None
+        wants_more = self.ome_tiff and not (self.folder / entry.slide_id / OME_TIFF).exists()
+        is_same = (earlier.model_hash, earlier.input_hash) == (now.model_hash, now.input_hash)
+        return earlier if is_same and not wants_more else None
 
     def _files(self, shown: Shown) -> dict[str, bytes]:
         return {
@@ -64,20 +100,39 @@ class Output:
             if fits(shown.evidence.layout) and (name != OME_TIFF or self.ome_tiff)
         }
 
-    def write(self, result: Result, evidence: Evidence | None, seconds: Seconds) -> Result:
-        """Replace the slide's outputs, leaving any other file alone. Returns `result` with its final timings."""
+    def _replace(self, result: Result, evidence: Evidence | None, seconds: Seconds, earlier: Result | None) -> Result:
+        """Nothing is touched until all is on disk. Files that are not ours stay."""
         folder = self.folder / result.slide_id
-        with seconds.stage("write"):
-            files = self._files(Shown(result, evidence)) if evidence else {}
-            for stale in [*(folder / name for name in (RESULT_FILE, *OUTPUTS)), *folder.glob(".*.partial")]:
-                stale.unlink(missing_ok=True)
-            try:
-                for name, content in files.items():
-                    write_bytes(folder / name, content)
-            except OSError:
-                for name in files:
-                    (folder / name).unlink(missing_ok=True)
-                raise
-        result = result.model_copy(update={"seconds": seconds.with_total()})
-        write_text(folder / RESULT_FILE, result.model_dump_json(indent=1))
+        folder.mkdir(exist_ok=True)
+        for stale in folder.glob(".*.partial"):
+            shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+        staging = temporary_name(folder / RESULT_FILE)
+        try:
+            with seconds.stage("write"):
+                for name, content in (files := self._files(Shown(result, evidence)) if evidence else {}).items():
+                    write_bytes(staging / name, content)
+            result = result.model_copy(update={"seconds": seconds.with_total()})
+            write_text(staging / RESULT_FILE, result.model_dump_json(indent=1))
+            if earlier and earlier.label and (earlier.model_hash, earlier.mpp) != (result.model_hash, result.mpp):
+                _set_aside(folder, earlier)
+            for name in OUTPUTS:
+                (staging / name).replace(folder / name) if name in files else (folder / name).unlink(missing_ok=True)
+            (staging / RESULT_FILE).replace(folder / RESULT_FILE)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        return result
+
+    def write(self, reading: Reading, result: Result, evidence: Evidence | None, seconds: Seconds) -> Result:
+        """Returns `result` with its final id and timings. A failure never takes the place of an answer."""
+        if not result.label and (reading.has_changed() or (not reading.content and self.stored(result.slide_id))):
+            return result  # it is of no slide that is there now
+        with self._register(reading).writing() as entry:
+            result, earlier = result.model_copy(update={"slide_id": entry.slide_id}), self.stored(entry.slide_id)
+            if earlier and earlier.label and not result.label:
+                return result.model_copy(update={"message": f"{result.message}; its earlier result is kept"})
+            result = self._replace(result, evidence, seconds, earlier)
+            for slide_id in entry.superseded:
+                with suppress(OSError):
+                    (self.folder / slide_id / RESULT_FILE).unlink()
+                    (self.folder / slide_id).rmdir()
         return result

@@ -18,7 +18,7 @@ _STOPS = np.array([(30, 20, 100), (45, 90, 150), (35, 150, 145), (130, 205, 85),
 COLOURS: Pixels = np.stack(
     [np.interp(np.arange(256), np.linspace(0, 255, len(_STOPS)), channel) for channel in _STOPS.T], axis=1
 ).astype(np.uint8)
-NOT_TISSUE, MARKS = (70, 70, 70, 130), (230, 120, 0, 170)
+NOT_TISSUE, MARKS, HIDDEN = (70, 70, 70, 130), (230, 120, 0, 170), (0, 190, 220, 150)
 
 
 def paint(
@@ -71,10 +71,11 @@ class Canvas:
         return Image.fromarray(palette.view(np.uint32)[:, 0][levels][..., None].view(np.uint8))
 
     def left_out(self, section: Section) -> Image.Image:
-        """RGBA: grey over what was not taken for tissue, orange over marks."""
+        """RGBA: grey over what was not taken for tissue, orange over marks, cyan over blur and folds."""
         grid, tissue = section.grid, section.tissue
         cells = np.full((grid.rows + 2, grid.columns + 2, 4), NOT_TISSUE, np.uint8)
         cells[: grid.rows, : grid.columns][tissue.kept] = 0
+        cells[: grid.rows, : grid.columns][tissue.all_hidden] = HIDDEN
         cells[: grid.rows, : grid.columns][tissue.marks] = MARKS
         step = self.downsample / grid.side_level0
         return Image.fromarray(cells).transform(

@@ -1,13 +1,23 @@
 """`results.csv`: a row for every result in a folder, whichever run or machine wrote it."""
 
+import csv
+import logging
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
+from mil_engine.core.errors import MilError, UsageError
 from mil_engine.core.storage import write_text
 from mil_engine.outputs.text import csv_text
 from mil_engine.scoring.result import RESULT_FILE, Result
+
+log = logging.getLogger(__name__)
+
+TABLE = "results.csv"
+FIRST_COLUMNS = ["slide_id", "status", "label"]
+LAST_COLUMNS = ["needs_review", "patches", "seconds", "message", "model_hash", "source", "scored_at"]
 
 
 class ResultsTable:
@@ -32,19 +42,42 @@ class ResultsTable:
             self._read = current
         return [result for _, result in sorted(current.values(), key=lambda entry: entry[0], reverse=True) if result]
 
+    def require_ours(self) -> None:
+        """A user's own sheet of that name, or ours with their columns added, is never written over."""
+        path = self.folder / TABLE
+        with (
+            suppress(FileNotFoundError, PermissionError),
+            path.open(encoding="utf-8", errors="replace", newline="") as file,
+        ):
+            header = next(csv.reader(file), FIRST_COLUMNS)
+            others = {name for name in header[3:] if not name.startswith("probability_")}
+            if header[:3] != FIRST_COLUMNS or not others <= {*LAST_COLUMNS}:
+                raise UsageError(f"{path} is not as SlideMIL wrote it; move it away, or choose another --out")
+
+    def try_refresh(self) -> bool:
+        """On Windows, a spreadsheet that has the table open is enough to prevent it."""
+        try:
+            self.refresh()
+        except (OSError, MilError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            log.warning("Cannot write %s now (%s); each slide's own result is safe", self.folder / TABLE, cause)
+            return False
+        return True
+
     def refresh(self) -> None:
+        self.require_ours()
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".results.lock"):
             results = sorted(self.results(), key=lambda result: result.slide_id)
             classes = list(dict.fromkeys(name for result in results for name in result.probabilities))
-            header = ["slide_id", "status", "label", *(f"probability_{name}" for name in classes)]
-            rows: list[list[object]] = [[*header, "needs_review", "patches", "seconds", "message", "model_hash"]]
+            rows: list[list[object]] = [[*FIRST_COLUMNS, *(f"probability_{name}" for name in classes), *LAST_COLUMNS]]
             rows += [
                 [
                     *(result.slide_id, result.status, result.label, *map(result.probabilities.get, classes)),
                     *(result.quality.needs_review, result.patches, result.seconds.get("total")),
                     *(result.message or "; ".join(result.quality.reasons), result.model_hash[:12]),
+                    *(result.source, result.scored_at),
                 ]
                 for result in results
             ]
-            write_text(self.folder / "results.csv", csv_text(rows))
+            write_text(self.folder / TABLE, csv_text(rows))

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from mil_engine.core.arrays import Floats, Ints, Pixels
+from mil_engine.core.threads import MayStop
 from mil_engine.patching.overview import Overview
 from mil_engine.patching.patches import Patches
 from mil_engine.patching.reader import read_batches
@@ -54,12 +55,16 @@ def _sampled(patches: Patches) -> Ints:
     return np.sort(np.argsort((mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9))[:SAMPLED_PATCHES])
 
 
-def _spots(patches: Patches, patch_um: float) -> Pixels:
+def _spots(patches: Patches, patch_um: float, may_stop: MayStop) -> Pixels:
     """[patches, 3, spots, pixels]: a grid of small squares from each sampled patch, as they were scanned."""
     within = np.linspace(0, min(SPOT_UM / patch_um, 1 / SPOTS), SPOT_PX, endpoint=False)
     lines = (patches.side * (np.arange(SPOTS)[:, None] / SPOTS + within)).astype(int).ravel()
     sample = Patches(patches.tiles, patches.corners[_sampled(patches)], patches.side, patches.side, "bilinear")
-    pixels = np.concatenate([batch[:, lines][:, :, lines] for batch in read_batches(sample, 4)])
+    grids = []
+    for batch in read_batches(sample, 4):
+        may_stop()
+        grids.append(batch[:, lines][:, :, lines])
+    pixels = np.concatenate(grids)
     if not (damaged := sample.damaged()).all():
         pixels = pixels[~damaged]
     squares = pixels.reshape(-1, SPOTS, SPOT_PX, SPOTS, SPOT_PX, 3).transpose(0, 5, 1, 3, 2, 4)
@@ -77,14 +82,16 @@ def _typical(density: Floats) -> Floats:
     return np.asarray(np.average(depths[order], axis=0, weights=shares), np.float32)
 
 
-def measure_stain(patches: Patches, overview: Overview, patch_um: float) -> Stain:
+def measure_stain(patches: Patches, overview: Overview, patch_um: float, may_stop: MayStop) -> Stain:
     """Find the gains after which the slide has the usual `DEPTH`.
 
     Light is averaged over spots the size of a nucleus, so that focus does not matter. That follows the gain, since
     the density of an average is not the average of densities.
     """
     glass = _glass(overview)
-    log_passed = np.log((_spots(patches, patch_um) + np.float32(1)) / (glass[:, None, None] + 1)).clip(max=-1e-3)
+    log_passed = np.log((_spots(patches, patch_um, may_stop) + np.float32(1)) / (glass[:, None, None] + 1)).clip(
+        max=-1e-3
+    )
     gain = np.ones(3, np.float32)
     for _ in range(ITERATIONS):
         found = _typical(-np.log(np.exp(log_passed * gain[:, None, None]).mean(axis=3)))

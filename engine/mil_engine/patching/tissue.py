@@ -1,99 +1,120 @@
-"""The tissue rules: which cells of the grid are worth encoding. `stain-2` is `stain-1`, and also knows pink glass.
+"""The tissue rules: which cells of the grid are worth encoding, and what tissue cannot be judged.
 
-A rule's name is part of the recipe. A change that moves its results needs a new name beside these.
+`stain-1` and `stain-2` go by the overview's colours. `stain-3` also goes by the closer look, which the others take only
+to find what is hidden. A rule's name is part of the recipe. A change that moves its results needs a new name.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
+from numpy.typing import NDArray
 
-from mil_engine.core.arrays import Floats, Mask, Pixels
+from mil_engine.core import limits
+from mil_engine.core.arrays import Floats, Mask
 from mil_engine.core.errors import InputError, NoTissueError
-from mil_engine.model.recipe import TissueRule
+from mil_engine.core.threads import MayStop
+from mil_engine.inputs.slides.base import SlideFile
+from mil_engine.model.recipe import Recipe
+from mil_engine.patching.artefacts import find_artefacts
+from mil_engine.patching.colours import colour_shares
 from mil_engine.patching.geometry import Grid
 from mil_engine.patching.overview import PX_PER_PATCH, Overview
+from mil_engine.patching.texture import measure_texture
 
 MIN_SHARE = 0.15  # of a patch, stained
-MIN_CHROMA = 6  # of 255, once the glass is made white
-BLACK = 24
-BAND_ROWS = 32
+INKED = 0.25  # of a patch
+SOFT, SOFTER = 0.21, 0.5  # a focus, and a share of the upper quartile of the slide's
+RIM_UM, INK_REACH_UM = 200, 1000
+# Hidden tissue needs review from the smaller of this share and this area, and never for a lone patch.
+HIDDEN_SHARE, HIDDEN_MM2, FEWEST_HIDDEN = 0.01, 0.5, 2
 
 
 @dataclass(frozen=True)
 class Tissue:
+    """Each array is [rows, columns]."""
+
     kept: Mask
-    """[rows, columns]"""
     marks: Mask
-    """[rows, columns]: cells left out as pen or coverslip edge."""
+    """Cells left out as pen or coverslip edge."""
+    focus: Floats
+    hidden: dict[str, Mask]
+    """Tissue that cannot be judged, kept or not, by what is wrong with it."""
 
     @property
     def marks_share(self) -> float:
         return float(self.marks.sum() / (self.marks.sum() + self.kept.sum()))
 
+    @property
+    def all_hidden(self) -> Mask:
+        return np.asarray(np.logical_or.reduce([*self.hidden.values()]))
 
-def _flat_colour(pixels: Pixels, least: float) -> Floats | None:
-    """The commonest colour, if many of the pixels and at least `least` have it. Glass is flat; pale tissue is not."""
-    if not len(pixels):
-        return None
-    brightness = pixels.sum(axis=1, dtype=np.int64) // 6
-    colour = np.median(pixels[brightness == np.bincount(brightness).argmax()], axis=0)
-    alike = (np.abs(pixels - colour).max(axis=1) <= 3).sum()
-    return np.asarray(colour, np.float32) if alike >= max(least, 0.4 * len(pixels)) else None
-
-
-def glass_colour(sample: Pixels, rule: TissueRule) -> Floats:
-    """The commonest bright, nearly neutral colour among [N, 3] pixels; white if tissue fills the frame."""
-    red, green, blue = sample.T.astype(np.int16)
-    pink = (red - green >= MIN_CHROMA) & (blue - green >= MIN_CHROMA // 2)
-    darkest = sample.min(axis=1)
-    # Unscanned areas are pure white, and say nothing about the glass.
-    bright = (darkest >= 170) & (darkest < 255) & (np.ptp(sample, axis=1) <= 30)
-    colour = _flat_colour(sample[bright & ~pink], 0.02 * len(sample))
-    if colour is None and rule == "stain-2":
-        colour = _flat_colour(sample[bright & (np.ptp(sample, axis=1) <= 15)], 0.25 * len(sample))
-    return np.full(3, 255, np.float32) if colour is None else colour
+    def doubts(self, grid: Grid, patch_um: float) -> list[str]:
+        total = (self.kept | self.all_hidden).sum()
+        fewest, found = max(FEWEST_HIDDEN, min(HIDDEN_SHARE * total, HIDDEN_MM2 * 1e6 / patch_um**2)), []
+        for cause, cells in self.hidden.items():
+            if cells.sum() >= fewest:
+                row, column = np.unravel_index((_around(_around(cells)) * cells).argmax(), cells.shape)
+                x, y = grid.level0(np.array([column, row]) + 0.5)
+                share = cells.sum() / total
+                found.append(f"about {share:.1%} of the tissue is {cause}, as at x={x}, y={y}, and could hide a lesion")
+        return found
 
 
-def classify(pixels: Pixels, glass: Floats) -> tuple[Mask, Mask]:
-    """(stained, marked) for each pixel."""
-    red, green, blue = (pixels[..., channel] * (255 / glass[channel]) for channel in range(3))
-    high, low = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
-    chroma = high - low
-    visible = (high > BLACK) & (low < 252)  # neither black padding nor as bright as glass
-    grey = (high < 215) & (chroma < 0.08 * (255 - high) + 3)  # black pen, coverslip edge, dust
-    # Haematoxylin and eosin both absorb green most. Blue and green ink absorb red most, and far more purely.
-    ink = (green - red > 12) & (red < 0.55 * high)
-    marked = visible & (grey | ink)
-    return visible & ~marked & (chroma >= MIN_CHROMA), marked
+def _around(values: NDArray[np.bool_ | np.int32]) -> NDArray[np.int32]:
+    """The sum over each cell and its eight neighbours."""
+    padded = np.pad(values, 1).astype(np.int32)
+    rows = padded[:-2] + padded[1:-1] + padded[2:]
+    return np.asarray(rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:])
 
 
-def require_brightfield(sample: Pixels) -> None:
-    dark = sample.max(axis=1) <= 2 * BLACK
-    lit = sample.min(axis=1) >= 100
-    if dark.mean() > 0.25 and lit.sum() <= 0.1 * (~dark).sum():
-        raise InputError("not a brightfield slide: it is dark, like fluorescence; give a brightfield scan")
+def _spread(start: Mask, through: Mask, steps: int) -> Mask:
+    """The cells of `through` that can be reached from `start`."""
+    reached = np.zeros_like(through)
+    for _ in range(steps if through.any() else 0):
+        reached = through & (_around(start | reached) > 0)
+    return reached
 
 
-def find_tissue(overview: Overview, grid: Grid, rule: TissueRule) -> Tissue:
-    image = overview.image
-    few = image.resize((min(image.width, 192), min(image.height, 192)), Image.Resampling.NEAREST)
-    sample = np.asarray(few).reshape(-1, 3)
-    require_brightfield(sample)
-    if not grid.columns or not grid.rows:
-        raise NoTissueError("the image is smaller than one patch; check its µm/px")
-    glass = glass_colour(sample, rule)
-    cell = grid.side_level0 / overview.downsample
-    shares = np.empty((2, grid.rows, grid.columns), np.float32)
-    for top in range(0, grid.rows, BAND_ROWS):
-        rows = min(BAND_ROWS, grid.rows - top)
-        box = 0, top * cell, min(grid.columns * cell, image.width), min((top + rows) * cell, image.height)
-        band = image.resize((grid.columns * PX_PER_PATCH, rows * PX_PER_PATCH), Image.Resampling.BOX, box)
-        masks = np.stack(classify(np.asarray(band), glass))
-        shares[:, top : top + rows] = masks.reshape(2, rows, PX_PER_PATCH, -1, PX_PER_PATCH).mean(axis=(2, 4))
-    stained, marked = shares
+def _in_clusters(cells: Mask, fewest: int = 4) -> Mask:
+    """Sound tissue has the odd smooth, dense or dusty patch."""
+    return cells & (_around(cells & (_around(cells) >= fewest)) > 0)
+
+
+def find_tissue(slide: SlideFile, overview: Overview, grid: Grid, recipe: Recipe, may_stop: MayStop) -> Tissue:
+    stained, marked, glass = colour_shares(overview, grid, recipe.tissue_rule, may_stop)
+    is_marked = marked >= 1 / PX_PER_PATCH
     # A stroke's blurred rim looks like pale stain, so a mostly marked cell needs more than that rim to stay.
-    kept = (stained >= MIN_SHARE) & ((marked < 1 / PX_PER_PATCH) | (stained >= 0.3))
+    kept = (stained >= MIN_SHARE) & (~is_marked | (stained >= 0.3))
+    no_tissue = NoTissueError("no tissue found; look at the scan, and rescan it if there should be some")
     if not kept.any():
-        raise NoTissueError("no tissue found; look at the scan, and rescan it if there should be some")
-    return Tissue(kept, ~kept & (marked >= 1 / PX_PER_PATCH))
+        raise no_tissue
+    if kept.sum() > limits.PATCHES:
+        raise InputError(f"{kept.sum():,} patches are over the limit of {limits.PATCHES:,}; check its µm/px")
+    seen = kept | is_marked
+    texture = measure_texture(slide, grid, np.argwhere(seen)[:, ::-1], recipe.patch_um, may_stop)
+    found = find_artefacts(texture, glass)
+
+    def on_grid(values: Floats) -> Floats:
+        laid = np.zeros(seen.shape, np.float32)
+        laid[seen] = values
+        return laid
+
+    judged = on_grid(1 - texture.damaged.astype(np.float32)) > 0  # damage is reported where its patches are encoded
+    ink, tissue, focus = map(on_grid, (found.ink, found.tissue, found.focus))
+    inked = judged & ((ink >= INKED) | ((ink > 0) & (tissue < 0.5)) | ~kept)
+    inked |= _spread(inked, judged & (tissue < MIN_SHARE), max(1, round(RIM_UM / recipe.patch_um)))
+    sound = kept & ~inked
+    if recipe.tissue_rule == "stain-3":
+        is_pen_alone = inked.sum() > sound.sum() and not (sound & (tissue >= 0.5) & (focus >= SOFT)).any()
+        kept = sound & (not is_pen_alone)
+    if not kept.any():
+        raise no_tissue
+    soft = focus < max(SOFT, SOFTER * float(np.quantile(focus[kept], 0.75)))
+    covered = _spread(sound & (tissue >= 0.5), inked, round(INK_REACH_UM / recipe.patch_um))
+    hidden = {
+        "under pen or another mark": _in_clusters(covered & (ink > 0), 3)
+        | _in_clusters(inked & (on_grid(found.under_ink) >= 0.75)),
+        "out of focus": _in_clusters(sound & judged & (stained >= 0.3) & soft),
+        "folded": _in_clusters(sound & (on_grid(found.folded) >= 0.5)),
+    }
+    return Tissue(kept, seen & ~kept, focus, hidden)

@@ -22,8 +22,10 @@ def require_fit(bag: Bag, manifest: Manifest) -> list[str]:
         raise InputError(
             f"its features are of another recipe than the model's ({bag.recipe.differences(recipe)}); {remedy}"
         )
-    if recipe and bag.patch_um and abs(bag.patch_um / recipe.patch_um - 1) > PATCH_UM_SLACK:
-        raise InputError(f"its patches are {bag.patch_um:g} µm, and the model's {recipe.patch_um:g} µm; {remedy}")
+    if differences := bag.peer.differences(manifest.peer):
+        raise InputError(f"its features are of another recipe than the model's ({differences}); extract them alike")
+    if recipe and (patch_um := bag.peer.patch_um) and abs(patch_um / recipe.patch_um - 1) > PATCH_UM_SLACK:
+        raise InputError(f"its patches are {patch_um:g} µm, and the model's {recipe.patch_um:g} µm; {remedy}")
     if recipe and not bag.recipe and not manifest.recipe_stated:
         return ["the file states no recipe, so its features may not be the model's kind"]
     if bag.recipe and not recipe:

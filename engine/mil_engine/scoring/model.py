@@ -8,13 +8,10 @@ import numpy as np
 from mil_engine.backends.base import Encoder, HeadOutputs, Progress, Runtime
 from mil_engine.backends.choose import start_backend
 from mil_engine.core.arrays import Floats, Ints, Mask
-from mil_engine.core.errors import MilError, NoTissueError, first_line
-from mil_engine.core.storage import digest
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.bundle import Bundle
 from mil_engine.model.task import Task
-from mil_engine.patching.coarse import coarse_patches
 from mil_engine.scoring.judge import judge, require_fit
 from mil_engine.scoring.pipeline import Section, encode_section
 from mil_engine.scoring.reading import Reading
@@ -60,29 +57,9 @@ class Model:
             log.warning("%s", self.bundle.manifest.note)
 
     def blank(self, reading: Reading) -> Result:
-        """All that is known of a result before the input is read."""
         backend = self.backend
         screens = ["screened"] if backend.screener else []
-        return Result(
-            slide_id=reading.source.slide_id,
-            status="error",
-            backend=backend.name,
-            device=backend.device,
-            precision=backend.precision,
-            model=self.bundle.name,
-            model_hash=self.bundle.hash,
-            model_note=self.bundle.manifest.note,
-            input_hash=digest(reading.fingerprint, reading.options, backend.name, backend.precision, *screens),
-        )
-
-    def failure(self, reading: Reading, error: BaseException) -> Result:
-        message = f"{reading.source.path}: {error if isinstance(error, MilError) else first_line(error)}"
-        found = {
-            "status": "no_tissue" if isinstance(error, NoTissueError) else "error",
-            "message": message.encode(errors="replace").decode(),
-            "seconds": {"total": 0.0},
-        }
-        return self.blank(reading).model_copy(update=found)
+        return reading.unscored(self.bundle, backend.name, backend.device, backend.precision, *screens)
 
     def prepare(self, reading: Reading, seconds: Seconds) -> None:
         """The part of the work that needs no backend."""
@@ -97,7 +74,7 @@ class Model:
         with seconds.stage("heads"):
             heads = self.backend.heads.run(bag.features)
         evidence = Evidence(self.bundle.manifest.task, heads, bag.layout, None)
-        return Findings(evidence, heads, bag.stain_depth, bag.damaged, doubts)
+        return Findings(evidence, heads, bag.stain_depth, bag.damaged, [*bag.doubts, *doubts])
 
     def _encoder(self, reading: Reading) -> Encoder:
         backend = self.backend
@@ -125,7 +102,7 @@ class Model:
                 return self.backend.heads.run(features)
 
         with seconds.stage("screen"):
-            coarse = coarse_patches(section.slide, section.grid, patches, manifest.screening.px)
+            coarse = section.coarse(manifest.screening.px)
             estimates = np.asarray(self.backend.screener.encode(coarse, lambda *_: progress(0, len(patches))))
             if coarse.damage or patches.damage:
                 raise NoShortcutError("it has damaged tiles")
@@ -143,13 +120,13 @@ class Model:
             else:
                 evidence = Evidence(task, screened.shown, section.layout(), section, screened.exact)
                 how = f"screened: the probabilities are within about {screened.probability_error:.3f}"
-                return Findings(evidence, screened.judged, stain_depth, screening=how)
+                return Findings(evidence, screened.judged, stain_depth, 0, section.doubts, how)
         with seconds.stage("encode"):
             encoded = encode_section(section, encoder, reading.options, progress)
         with seconds.stage("heads"):
             heads = self.backend.heads.run(encoded.features)
         return Findings(
-            Evidence(task, heads, encoded.layout, section), heads, stain_depth, encoded.damaged, screening=how
+            Evidence(task, heads, encoded.layout, section), heads, stain_depth, encoded.damaged, section.doubts, how
         )
 
     def answer(self, reading: Reading, seconds: Seconds, progress: Progress) -> tuple[Result, Evidence]:
@@ -172,6 +149,8 @@ class Model:
             "patches_encoded": int(evidence.exact.sum()),
             "screening": found.screening,
             "mpp": evidence.layout and evidence.layout.mpp,
+            "mpp_assumed": bool(evidence.layout and evidence.layout.mpp_assumed),
+            "scan_note": evidence.section.slide.note if evidence.section else "",
             "seconds": seconds.with_total(),
         }
         return self.blank(reading).model_copy(update=fields), evidence

@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from mil_engine.backends.base import Encoder, Features, Progress
-from mil_engine.core import limits
 from mil_engine.core.arrays import Ints, Mask
 from mil_engine.core.errors import InputError
+from mil_engine.core.threads import MayStop, never_stop
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.slides.base import SlideFile
 from mil_engine.inputs.slides.slide import SlideOptions, microns_per_pixel, open_slide
 from mil_engine.model.recipe import Recipe
+from mil_engine.patching.coarse import coarse_patches
 from mil_engine.patching.geometry import Grid, lay_grid
 from mil_engine.patching.overview import Overview, read_overview
 from mil_engine.patching.patches import Patches
@@ -27,20 +28,31 @@ class Section:
 
     slide: SlideFile
     mpp: float
+    mpp_assumed: bool
     grid: Grid
     overview: Overview
     tissue: Tissue
     patches: Patches
     stain: Stain | None
+    doubts: list[str]
 
     @property
     def cells(self) -> Ints:
         """[N, 2]: each patch's (column, row)."""
         return self.patches.corners // self.grid.side
 
+    def coarse(self, size: int, rows: Ints | slice = slice(None)) -> Patches:
+        """The patches as the screener sees them."""
+        return coarse_patches(self.slide, self.grid, self.cells[rows], size, self.patches.curves)
+
     def layout(self, kept: Mask | slice = slice(None)) -> Layout:
         return Layout(
-            self.grid.level0(self.cells[kept]), round(self.grid.side_level0), self.mpp, origin=self.slide.origin
+            self.grid.level0(self.cells[kept]),
+            round(self.grid.side_level0),
+            self.mpp,
+            origin=self.slide.origin,
+            mpp_assumed=self.mpp_assumed,
+            focus=self.tissue.focus[self.tissue.kept][kept],
         )
 
 
@@ -52,29 +64,39 @@ class Encoded:
     """Patches left out."""
 
 
-def open_section(path: Path, recipe: Recipe, options: SlideOptions, seconds: Seconds) -> Section:
+def open_section(
+    path: Path, recipe: Recipe, options: SlideOptions, seconds: Seconds, may_stop: MayStop = never_stop
+) -> Section:
     with seconds.stage("open"):
         slide = open_slide(path)
     try:
-        mpp = microns_per_pixel(slide, options)
+        mpp, mpp_assumed = microns_per_pixel(slide, options)
         grid = lay_grid(slide.levels, mpp, recipe.patch_um, recipe.patch_px)
         with seconds.stage("tissue"):
-            overview = read_overview(slide, grid, damage_allowed=options.max_damaged > 0)
-            tissue = find_tissue(overview, grid, recipe.tissue_rule)
+            overview = read_overview(slide, grid, options.max_damaged > 0, may_stop)
+            tissue = find_tissue(slide, overview, grid, recipe, may_stop)
         cells = np.argwhere(tissue.kept)[:, ::-1]
-        if len(cells) > limits.PATCHES:
-            raise InputError(f"{len(cells):,} patches are over the limit of {limits.PATCHES:,}; check its µm/px")
         with seconds.stage("open"):
             tiles = slide.tiles(grid.level, grid.side)
         patches, stain = Patches(tiles, cells * grid.side, grid.side, recipe.patch_px, recipe.resample), None
         if recipe.stain != "none":
             with seconds.stage("stain"):
-                stain = measure_stain(patches, overview, recipe.patch_um)
+                stain = measure_stain(patches, overview, recipe.patch_um, may_stop)
             patches.curves = stain.curves()
     except BaseException:
         slide.close()
         raise
-    return Section(slide, mpp, grid, overview.within(4096), tissue, patches, stain)
+    return Section(
+        slide,
+        mpp,
+        mpp_assumed,
+        grid,
+        overview.within(4096),
+        tissue,
+        patches,
+        stain,
+        tissue.doubts(grid, recipe.patch_um),
+    )
 
 
 def encode_section(section: Section, encoder: Encoder, options: SlideOptions, progress: Progress) -> Encoded:

@@ -1,23 +1,32 @@
 """One input while it is scored."""
 
 from collections.abc import Hashable
+from datetime import datetime
+from importlib.metadata import version
 
 from mil_engine.backends.base import Encoder
 from mil_engine.core.errors import InputError
+from mil_engine.core.storage import digest
+from mil_engine.core.threads import MayStop, never_stop
 from mil_engine.core.timing import Seconds
-from mil_engine.inputs.discover import Source
 from mil_engine.inputs.features.bag import Bag
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
+from mil_engine.model.bundle import Bundle
 from mil_engine.model.recipe import Recipe
 from mil_engine.scoring.pipeline import Section, open_section
 from mil_engine.scoring.remembering import RememberingEncoder
+from mil_engine.scoring.result import Result
+
+VERSION = version("slidemil")
 
 
 class Reading:
     """Whatever is asked of it is read once. Close it when done."""
 
-    def __init__(self, source: Source, options: SlideOptions) -> None:
+    def __init__(self, source: Source, options: SlideOptions, may_stop: MayStop = never_stop) -> None:
         self.source, self.options, self.fingerprint = source, options, source.fingerprint()
+        self.content, self._may_stop = source.content(), may_stop
         self._bag: Bag | None = None
         self._sections: dict[Recipe, Section] = {}
         self._encoders: dict[tuple[Recipe, Hashable], Encoder] = {}
@@ -31,7 +40,7 @@ class Reading:
 
     def section(self, recipe: Recipe, seconds: Seconds) -> Section:
         if recipe not in self._sections:
-            self._sections[recipe] = open_section(self.source.path, recipe, self.options, seconds)
+            self._sections[recipe] = open_section(self.source.path, recipe, self.options, seconds, self._may_stop)
         return self._sections[recipe]
 
     def remembering(self, encoder: Encoder, recipe: Recipe, identity: Hashable) -> Encoder:
@@ -40,8 +49,34 @@ class Reading:
             self._encoders[recipe, identity] = RememberingEncoder(encoder, self._sections[recipe].patches, recipe.width)
         return self._encoders[recipe, identity]
 
+    def stamp(self, backend: str, precision: str, *more: str) -> str:
+        """A result's `input_hash`."""
+        return digest(self.fingerprint, self.options, backend, precision, *more)
+
+    def unscored(self, bundle: Bundle, backend: str, device: str, precision: str, *more: str) -> Result:
+        """All that is known of its result before it is read."""
+        return Result(
+            slide_id=self.source.slide_id,
+            status="error",
+            source=self.source.place,
+            scored_at=datetime.now().astimezone().isoformat(timespec="seconds"),
+            version=VERSION,
+            backend=backend,
+            device=device,
+            precision=precision,
+            model=bundle.name,
+            model_hash=bundle.hash,
+            model_note=bundle.manifest.note,
+            threshold=bundle.manifest.calibration.cut,
+            input_hash=self.stamp(backend, precision, *more),
+            content_hash=self.content,
+        )
+
+    def has_changed(self) -> bool:
+        return (self.source.fingerprint(), self.source.content()) != (self.fingerprint, self.content)
+
     def require_unchanged(self) -> None:
-        if self.source.fingerprint() != self.fingerprint:
+        if self.has_changed():
             raise InputError("the file changed while it was read; score it again when it is complete")
 
     def forget_features(self) -> None:

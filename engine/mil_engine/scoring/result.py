@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Literal, Self
 
-from mil_engine.core.errors import UsageError
+from mil_engine.core.errors import MilError, NoTissueError, UsageError, first_line
 from mil_engine.core.records import Record
 from mil_engine.core.storage import require_version
+from mil_engine.inputs.source import as_text
 
 FORMAT_VERSION = 2
 RESULT_FILE = "result.json"
@@ -28,14 +29,25 @@ class Result(Record):
     slide_id: str
     status: Literal["ok", "no_tissue", "error"]
     message: str = ""
+    source: str = ""
+    """The slide's path."""
+    scored_at: str = ""
+    """In ISO 8601, with the offset from UTC."""
+    version: str = ""
     label: str | None = None
     probabilities: dict[str, float] = {}
+    threshold: float | None = None
+    """The probability from which a slide is not of the first class. None where the likeliest of many is the label."""
     patches: int = 0
     patches_encoded: int = 0
     """Those whose features are exact. The screener estimated the rest."""
     screening: str = ""
     """What came of it, if a screener was in use."""
     mpp: float | None = None
+    mpp_assumed: bool = False
+    """Whether `mpp` is the user's word, and not the file's."""
+    scan_note: str = ""
+    """Which scenes or focal plane were scored, if the file has several."""
     backend: str
     device: str
     precision: str
@@ -47,6 +59,8 @@ class Result(Record):
     model_note: str = ""
     input_hash: str = ""
     """Of the file's size and time, and of the options. A rerun skips the slide while this and `model_hash` hold."""
+    content_hash: str = ""
+    """What tells this slide from another of its name. Format 1 has none."""
 
     @classmethod
     def stored(cls, folder: Path) -> Self | None:
@@ -55,9 +69,25 @@ class Result(Record):
         try:
             content = json.loads(path.read_bytes())
             require_version(content["format_version"], FORMAT_VERSION, path, UsageError)
-            return cls.model_validate({"patches_encoded": content["patches"]} | content)  # format 1 encoded all
+            if content["format_version"] == 1:
+                content["patches_encoded"] = content["patches"]
+                content["quality"]["needs_review"] |= content["status"] != "ok"
+            return cls.model_validate(content)
         except (OSError, ValueError, KeyError, TypeError):
             return None
+
+    def failed(self, error: BaseException) -> Self:
+        """The same slide and model, with no answer."""
+        cause = as_text(str(error) if isinstance(error, MilError) else first_line(error))
+        outcome = {
+            "status": "no_tissue" if isinstance(error, NoTissueError) else "error",
+            "message": f"{self.source}: {cause}",
+            "label": None,
+            "probabilities": {},
+            "seconds": {"total": 0.0},
+            "quality": Quality(needs_review=True, reasons=["it was not scored"]),
+        }
+        return self.model_copy(update=outcome)
 
     def as_line(self) -> str:
         return json.dumps(self.model_dump())
@@ -67,7 +97,8 @@ class Result(Record):
             return f"{self.slide_id}: {self.status.replace('_', ' ')}: {self.message}"
         review = f", needs review: {'; '.join(self.quality.reasons)}" if self.quality.needs_review else ""
         encoded = f" ({self.patches_encoded} encoded)" if self.patches_encoded < self.patches else ""
+        note = f", {self.scan_note}" if self.scan_note else ""
         return (
             f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}), "
-            f"{self.patches} patches{encoded}, {self.seconds.get('total', 0):.1f} s{review}"
+            f"{self.patches} patches{encoded}, {self.seconds.get('total', 0):.1f} s{note}{review}"
         )

@@ -12,7 +12,8 @@ from fastapi import FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
 from pydantic import BaseModel, Field
 
-from mil_engine.inputs.discover import SLIDE_SUFFIXES, Source, source_of, walk
+from mil_engine.inputs.discover import source_of
+from mil_engine.inputs.source import SLIDE_SUFFIXES, Source
 from mil_engine.outputs.folder import OUTPUTS
 from mil_engine.outputs.text import render
 from mil_engine.scoring.result import RESULT_FILE, Result
@@ -68,19 +69,11 @@ def _submitted_source(slides: Path, name: str) -> Source:
         path = slides / name
         if not _is_inside(path, slides):
             raise HTTPException(403, "the path leads outside the slide folder")
-        if not path.is_file() or not path.name.lower().endswith(SLIDE_SUFFIXES):
+        source = source_of(path)
+        if not path.is_file() or not (source.series or path.name.lower().endswith(SLIDE_SUFFIXES)):
             raise HTTPException(404, "no such slide in the slide folder")
     except (OSError, ValueError, RuntimeError) as error:
         raise HTTPException(400, "not a usable path") from error
-    source = source_of(path)
-    for other in walk(slides, SLIDE_SUFFIXES):
-        if other.name.casefold().startswith(source.slide_id.casefold()) or other.suffix.lower() == ".dcm":
-            namesake = source_of(other)
-            if (
-                namesake.slide_id.casefold() == source.slide_id.casefold()
-                and namesake.path.resolve() != source.path.resolve()
-            ):
-                raise HTTPException(409, f"{other.relative_to(slides)} has the same id; rename one")
     return source
 
 
@@ -119,17 +112,16 @@ def create_app(jobs: Jobs, slides: Path, metrics: Metrics, access: Access) -> Fa
             raise HTTPException(400, "not a usable slide id") from error
         raise HTTPException(404, "no such result")
 
-    @app.post("/slides", status_code=202, responses={code: {} for code in (400, 403, 404, 409, 429)})
+    @app.post("/slides", status_code=202, responses={code: {} for code in (400, 403, 404, 429)})
     def submit(submission: Submission) -> Job:
         """Queue a slide. One whose result is current finishes at once."""
         source = _submitted_source(slides, submission.slide)
         if not source.lies_within(slides):
             raise HTTPException(403, "a part of the slide lies outside the slide folder")
         try:
-            jobs.submit(source)
+            return job(jobs.submit(source), "queued")
         except QueueFullError as error:
             raise HTTPException(429, str(error), {"Retry-After": "5"}) from error
-        return job(source.slide_id, "queued")
 
     @app.get("/slides")
     def worklist(offset: Annotated[int, Query(ge=0)] = 0) -> list[Job]:
@@ -155,7 +147,7 @@ def create_app(jobs: Jobs, slides: Path, metrics: Metrics, access: Access) -> Fa
 
     @app.get("/results.csv")
     def table() -> FileResponse:
-        jobs.table.refresh()
+        jobs.table.try_refresh()
         return FileResponse(out / "results.csv")
 
     @app.get("/health")

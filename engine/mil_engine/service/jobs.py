@@ -4,9 +4,10 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from pathlib import Path
 
 from mil_engine.core.errors import MilError, first_line
-from mil_engine.inputs.discover import Source
+from mil_engine.inputs.source import Source
 from mil_engine.outputs.folder import Output
 from mil_engine.outputs.table import ResultsTable
 from mil_engine.scorer import Scorer
@@ -27,31 +28,39 @@ class Jobs:
         self._places = scorer.outputs(output)
         self._tables = [ResultsTable(place.folder) for place in self._places]
         self.table = self._tables[0]
-        self._refresh()
+        for table in self._tables:
+            table.require_ours()
+            table.folder.mkdir(parents=True, exist_ok=True)
         self.unsaved: dict[str, Result] = {}
-        """Failures that could not be written, as on a full disk."""
+        """Failures that could not be written, as on a full disk, or where an earlier answer stands."""
         self._on_result = on_result
-        self._waiting: dict[str, Future[list[Result]]] = {}
+        self._waiting: dict[tuple[str, Path], Future[list[Result]]] = {}
         self._lock = threading.RLock()
         self._changed, self._closed = threading.Event(), threading.Event()
+        self._changed.set()
         self._keeper = threading.Thread(target=self._keep_table, name="mil-table", daemon=True)
         self._keeper.start()
 
-    def submit(self, source: Source, refusal: str = "") -> None:
-        """Queue a slide, unless it is queued already. With a `refusal`, that becomes its result."""
+    def submit(self, source: Source) -> str:
+        """Queue a slide, unless it is queued already. Returns the id that its result will have."""
         with self._lock:
-            if source.slide_id in self._waiting:
-                return
-            if len(self._waiting) >= self.capacity:
+            if len(self._waiting) >= self.capacity and not self.is_waiting(source):
                 raise QueueFullError(f"{self.capacity} slides are waiting; try again shortly")
-            future = self.scorer.submit(source, self.output, refusal=refusal)
-            self._waiting[source.slide_id] = future
-            future.add_done_callback(lambda done: self._finish(source, done))
+        source = self.scorer.claim(source, self.output)
+        with self._lock:
+            if (key := (source.slide_id, source.path)) not in self._waiting:
+                self._waiting[key] = future = self.scorer.submit(source, self.output)
+                future.add_done_callback(lambda done: self._finish(source, done))
+        return source.slide_id
+
+    def is_waiting(self, source: Source) -> bool:
+        with self._lock:
+            return any(path == source.path for _, path in self._waiting)
 
     def unfinished(self) -> dict[str, str]:
         """Slide id to `queued` or `running`."""
         with self._lock:
-            return {name: "running" if job.running() else "queued" for name, job in self._waiting.items()}
+            return {name: "running" if job.running() else "queued" for (name, _), job in self._waiting.items()}
 
     def _finish(self, source: Source, done: Future[list[Result]]) -> None:
         try:
@@ -65,25 +74,21 @@ class Jobs:
             )
         with self._lock:
             self.unsaved.pop(source.slide_id, None)
-            del self._waiting[source.slide_id]
+            del self._waiting[source.slide_id, source.path]
             for result, place in zip(results, self._places, strict=True):
-                if result.status == "error" and result != place.stored(source.slide_id):
+                if result.status == "error" and result != place.stored(result.slide_id):
                     self.unsaved[source.slide_id] = result
                 self._on_result(result)
         self._changed.set()
 
-    def _refresh(self) -> None:
-        for table in self._tables:
-            table.refresh()
+    def _refresh(self) -> bool:
+        return all([table.try_refresh() for table in self._tables])  # noqa: C419
 
     def _keep_table(self) -> None:
         while not self._closed.wait(TABLE_EVERY_S):
             if self._changed.is_set():
                 self._changed.clear()
-                try:
-                    self._refresh()
-                except OSError as error:  # on Windows, a spreadsheet that has it open is enough
-                    log.warning("Cannot write results.csv now: %s", error.strerror)
+                if not self._refresh():
                     self._changed.set()
                     self._closed.wait(20 * TABLE_EVERY_S)
 

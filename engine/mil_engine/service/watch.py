@@ -1,80 +1,129 @@
 """The watch folder. It polls, since network shares send no change events."""
 
 import logging
+import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from mil_engine.inputs.discover import SLIDE_SUFFIXES, Source, source_of, walk
+from mil_engine.inputs.discover import name_passed_over, search
+from mil_engine.inputs.source import Source
 from mil_engine.outputs.folder import Output
-from mil_engine.scorer import Scorer
-from mil_engine.scoring.result import Result
+from mil_engine.scorer import IN_FLIGHT, Scorer
+from mil_engine.scoring.result import RESULT_FILE, Result
 from mil_engine.service.jobs import Jobs, QueueFullError
 
 log = logging.getLogger(__name__)
 
 CAPACITY = 256
-POLL_S = 0.25
+POLL_S, LONGEST_REST_S, SPARE_S = 0.25, 2, 1
 RETRY_UNSAVED_S = 30
+
+
+@dataclass
+class Seen:
+    state: list[tuple[int, int, int]]
+    """Of each of its files. The time of the last change tells a new file from one of the same size and date."""
+    since: float
+    is_old: bool
+    """Whether it was there at the start, with a later result."""
+    slide_id: str | None = None
+    """Once it has been handed over."""
+    retry_at: float = 0
+    retry_after: float = RETRY_UNSAVED_S
+
+
+def _state(source: Source) -> list[tuple[int, int, int]]:
+    return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, source.files())]
 
 
 class Watcher:
     """Hands a slide to the queue once its files have stayed unchanged for `settle` seconds, and again after a change.
 
     A writer that pauses for longer gets an error result for the unfinished file, which the finished one replaces.
+    Old slides are checked against their results in spare time, so that a new one never waits for many of them.
     """
 
     def __init__(self, folders: Sequence[Path], jobs: Jobs, settle: float, confined: bool = False) -> None:
         """`confined` passes over links that lead out of the folders."""
         self.folders, self.jobs, self.settle, self.confined = folders, jobs, settle, confined
-        self._seen: dict[Source, tuple[str, float]] = {}
-        self._submitted: dict[Source, tuple[str, float]] = {}
+        self._seen: dict[Path, dict[Source, Seen]] = {}
+        self._lost: set[Path] = set()
+        self._named: set[Path] = set()
+        self._results = jobs.scorer.outputs(jobs.output)[0].folder
+        self._stop = threading.Event()
 
-    def _present(self) -> Iterator[Source]:
-        for folder in self.folders:
-            for path in walk(folder, SLIDE_SUFFIXES):
-                with suppress(OSError):  # renamed since it was listed
-                    source = source_of(path)
-                    if not self.confined or source.lies_within(folder):
-                        yield source
+    def _has_later_result(self, source: Source, state: list[tuple[int, int, int]]) -> bool:
+        with suppress(OSError):
+            return (self._results / source.name / RESULT_FILE).stat().st_mtime_ns > max(each[1] for each in state)
+        return False
+
+    def _look(self, folder: Path) -> None:
+        if not os.access(folder, os.R_OK):
+            if folder not in self._lost:
+                log.warning("%s cannot be read; waiting for it to come back", folder)
+            self._lost.add(folder)
+            return
+        if folder in self._lost:
+            log.info("%s is back", folder)
+            self._lost.remove(folder)
+        found, before, seen, now = search(folder, is_inbox=True), self._seen.get(folder), {}, time.monotonic()
+        name_passed_over([path for path in found.passed_over if path not in self._named])
+        self._named.update(found.passed_over)
+        for source in found.slides:
+            if self._stop.is_set():
+                return
+            with suppress(OSError):  # renamed since it was listed
+                state, known = _state(source), before and before.get(source)
+                if known and known.state == state:
+                    seen[source] = known
+                elif not self.confined or source.lies_within(folder):
+                    seen[source] = Seen(state, now, before is None and self._has_later_result(source, state))
+        self._seen[folder] = seen
+
+    def _is_due(self, source: Source, seen: Seen, now: float) -> bool:
+        if seen.slide_id is None:
+            return now - seen.since >= self.settle and (seen.is_old or not self.jobs.is_waiting(source))
+        return seen.slide_id in self.jobs.unsaved and now > seen.retry_at
+
+    def _submit(self, source: Source, seen: Seen) -> None:
+        seen.slide_id = self.jobs.submit(source)
+        seen.retry_at, seen.retry_after = time.monotonic() + seen.retry_after, 2 * seen.retry_after
 
     def poll(self) -> None:
-        now, unfinished = time.monotonic(), self.jobs.unfinished()
-        seen = {}
-        for source in set(self._present()):
-            fingerprint, before = source.fingerprint(), self._seen.get(source)
-            seen[source] = before if before and before[0] == fingerprint else (fingerprint, now)
-        self._seen = seen
-        self._submitted = {source: entry for source, entry in self._submitted.items() if source in seen}
-
-        by_id: dict[str, list[Source]] = {}
-        for source in sorted(seen, key=lambda source: (seen[source][1], source.path)):
-            by_id.setdefault(source.slide_id.casefold(), []).append(source)
-        for source, *namesakes in by_id.values():
-            fingerprint, since = seen[source]
-            state = repr((fingerprint, namesakes))
-            last, when = self._submitted.get(source, ("", 0))
-            retry = source.slide_id in self.jobs.unsaved and now - when > RETRY_UNSAVED_S
-            settled = fingerprint and now - max(since, *(seen[other][1] for other in namesakes), 0) >= self.settle
-            if not settled or source.slide_id in unfinished or (state == last and not retry):
+        for folder in self.folders:
+            self._look(folder)
+        now = time.monotonic()
+        present = (each for folder, seen in self._seen.items() if folder not in self._lost for each in seen.items())
+        due = [(source, seen) for source, seen in present if self._is_due(source, seen, now)]
+        # Slides that lay there at the start go last, and of those the latest first.
+        due.sort(key=lambda each: (each[1].is_old, -each[1].since, -each[1].state[0][2]))
+        for source, seen in due:
+            is_late = time.monotonic() > now + SPARE_S
+            if (
+                self._stop.is_set()
+                or is_late
+                or len(self.jobs.unfinished()) >= (IN_FLIGHT if seen.is_old else CAPACITY)
+            ):
+                return
+            if seen.is_old and self.jobs.scorer.is_scored(source, self.jobs.output):
+                seen.slide_id = ""
                 continue
-            refusal = (
-                f"{namesakes[0].path} has the same id, so a result could be of either; rename one" if namesakes else ""
-            )
             try:
-                self.jobs.submit(source, refusal)
+                self._submit(source, seen)
             except QueueFullError:
                 return
-            self._submitted[source] = state, now
 
     def run(self, stop: threading.Event) -> None:
+        self._stop = stop
         while True:
             start = time.monotonic()
             self.poll()
-            if stop.wait(max(POLL_S, 4 * (time.monotonic() - start))):  # a large share takes a fifth of a core at most
+            if stop.wait(min(max(POLL_S, 4 * (time.monotonic() - start)), LONGEST_REST_S)):
                 return
 
 

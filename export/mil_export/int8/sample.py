@@ -9,8 +9,8 @@ import numpy as np
 from mil_engine.core.arrays import Pixels
 from mil_engine.core.errors import InputError
 from mil_engine.core.timing import Seconds
-from mil_engine.inputs.discover import Source
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
 from mil_engine.model.recipe import Recipe
 from mil_engine.patching.reader import read_batches
 from mil_engine.scoring.pipeline import open_section

@@ -13,9 +13,10 @@ from PIL import Image
 from mil_engine.backends.base import ENCODER_INPUT, ENCODER_OUTPUT, SCREENER_BATCH, Progress
 from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.core.arrays import Floats, Pixels
-from mil_engine.inputs.discover import Source, find_slides
+from mil_engine.inputs.discover import find_slides
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import HEAD, Bundle
 from mil_engine.model.screening import SCREENER, Screening
 from mil_engine.patching.patches import patches_of

@@ -13,12 +13,11 @@ from mil_engine.backends.base import Encoder, Heads, Progress
 from mil_engine.core.arrays import Floats, Ints, Pixels
 from mil_engine.core.errors import InputError
 from mil_engine.core.timing import Seconds
-from mil_engine.inputs.discover import Source
 from mil_engine.inputs.features.bag import Bag
 from mil_engine.inputs.features.files import read_features
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
 from mil_engine.model.recipe import Recipe
-from mil_engine.patching.coarse import coarse_patches
 from mil_engine.patching.patches import patches_of
 from mil_engine.patching.reader import read_batches
 from mil_engine.scoring.pipeline import open_section
@@ -83,7 +82,8 @@ class Gatherer:
         except InputError as error:
             log.warning("Not using %s: %s", self.stored[slide.slide_id].path, error)
             return None
-        return bag if bag.recipe == self.recipe else None
+        is_its_own = not bag.origin or bag.origin.content == slide.content()
+        return bag if bag.recipe == self.recipe and is_its_own else None
 
     def _of(self, slide: Source, pick: Pick, wanted: int, seconds: float) -> Examples:
         bag = self._stored(slide)
@@ -97,7 +97,7 @@ class Gatherer:
                 rows = pick(len(section.patches), max(1, min(wanted, int(seconds * self._encoder[1]))), None)
             patches = replace(section.patches, corners=section.patches.corners[rows])
             features = bag.features[rows] if bag and known else np.array(self._encoder[0].encode(patches))
-            coarse = coarse_patches(section.slide, section.grid, patches, self.px)
+            coarse = section.coarse(self.px, rows)
             pixels = np.concatenate(list(read_batches(coarse, 32)))
         if patches.damage or coarse.damage:
             raise InputError("it has damaged tiles")

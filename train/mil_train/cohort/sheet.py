@@ -1,29 +1,30 @@
 """Label sheets, slide tables and split files, reduced to one row per slide."""
 
 import re
-import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 from mil_engine.core.errors import CohortError
-from mil_engine.inputs.discover import strip_suffixes
+from mil_engine.inputs.source import strip_suffixes
+from mil_train.cohort.columns import (
+    CASE_HEADERS,
+    LABEL_HEADERS,
+    SLIDE_HEADERS,
+    SPLITS,
+    Split,
+    column_name,
+    key,
+    label_column,
+    named_column,
+    patient_key,
+    possible_patients,
+    split_column,
+)
+from mil_train.cohort.labels import cell_value, meanings
 from mil_train.cohort.table import Table, read_table
 
-Split = Literal["train", "val", "test"]
-
-SLIDE_HEADERS = ("slide_id", "slide", "slide_name", "filename", "filenames", "file", "image_id", "image", "wsi")
-CASE_HEADERS = ("case_id", "patient_id", "patient", "case")
-LABEL_HEADERS = ("label", "labels", "class", "diagnosis", "target")
-SPLIT_HEADERS = ("split", "set", "subset", "partition")
-SPLITS: dict[str, Split] = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-# Spreadsheets and R write these for an empty cell. `None` is not among them: it can be a class.
-MISSING = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
 TCGA_PATIENT = re.compile(r"TCGA-\w\w-\w{4}(?=-|$)", re.IGNORECASE)
 
 
@@ -38,55 +39,54 @@ class Sheets:
     slide_column: str | None = None
     label_column: str | None = None
     case_column: str | None = None
+    """Empty if none is the patient."""
+    split_column: str | None = None
+    """Empty if none is the split."""
+    tab: str | None = None
+    """Of the workbook `labels`."""
+    label_as: tuple[str, ...] = ()
+    """Each is `OLD=NEW`, or `OLD=` for no label."""
 
 
 @dataclass(frozen=True)
 class Row:
     slide_id: str
+    """Its `name` or, if rows with other folders have that too, its `path`."""
     label: str
     """Empty if unlabelled."""
     case_id: str
     split: Split | None
     where: str
     """File and row, for messages."""
+    path: str = ""
+    """The id as it was written."""
+    groups: Mapping[str, str] = field(default_factory=dict)
+    """Its cells in unused columns that may be the patient."""
+
+    @property
+    def name(self) -> str:
+        return strip_suffixes(path_parts(self.slide_id)[-1])
 
 
-def key(text: str) -> str:
-    """Ids and classes match whatever their case, and however their accents are encoded."""
-    return unicodedata.normalize("NFC", text).casefold()
+def path_parts(cell: str) -> list[str]:
+    return re.split(r"[/\\]", cell.rstrip("/\\"))
 
 
-def _slide_id(cell: str) -> str:
-    return strip_suffixes(re.split(r"[/\\]", cell)[-1])
-
-
-def _value(cell: str) -> str:
-    return "" if key(cell) in MISSING else cell
-
-
-def label_text(cell: str) -> str:
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", _value(cell))
-
-
-def _column(table: Table, given: str | None, usual: tuple[str, ...]) -> int | None:
-    found = table.column([given] if given else usual)
-    if given and found is None:
-        raise CohortError(f"{table.path}: no column {given}; it has {', '.join(filter(None, table.header))}")
-    return found
-
-
-def _label_column(table: Table, sheets: Sheets, taken: set[int | None]) -> int:
-    found = _column(table, sheets.label_column, LABEL_HEADERS if table.has_header else ("2",))
-    others = [index for index, name in enumerate(table.header) if name and index not in taken]
-    if found is None and len(others) != 1:
-        names = ", ".join(table.header[index] for index in others) or "no other column"
-        raise CohortError(f"{table.path}: cannot tell which column holds the label ({names}); give --label-column")
-    return others[0] if found is None else found
+def _named(rows: list[Row]) -> list[Row]:
+    """From rows whose ids are as they were written."""
+    folders = defaultdict(set)
+    for row in rows:
+        if parents := path_parts(key(row.slide_id))[:-1]:
+            folders[key(row.name)].add(tuple(parents))
+    return [
+        replace(row, path=row.slide_id, slide_id=row.slide_id if len(folders[key(row.name)]) > 1 else row.name)
+        for row in rows
+    ]
 
 
 def _split(cell: str, where: str) -> Split | None:
-    if _value(cell) and key(cell) not in SPLITS:
-        raise CohortError(f"{where}: the split is {cell}; write train, val or test, or leave it empty")
+    if cell_value(cell) and key(cell) not in SPLITS:
+        raise CohortError(f"{where}: the split is {cell}; write train, val or test, or give --split-column")
     return SPLITS.get(key(cell))
 
 
@@ -97,39 +97,58 @@ def _ragged_rows(table: Table) -> Iterator[Row]:
             continue
         labels = table.column([f"{name}_label"])
         for number, cells in table.rows:
-            cell = {"true": cells[0], "false": ""}.get(key(cells[ids]), _value(cells[ids]))
+            cell = {"true": cells[0], "false": ""}.get(key(cells[ids]), cell_value(cells[ids]))
             if cell:
-                label = "" if labels is None else label_text(cells[labels])
-                yield Row(_slide_id(cell), label, "", split, f"{table.path}, row {number}")
+                label = "" if labels is None else cells[labels]
+                yield Row(cell, label, "", split, f"{table.path}, row {number}")
 
 
-def _rows(path: Path, sheets: Sheets, *, labelled: bool, by_patient: bool = False) -> list[Row]:
-    given = [
-        name for name in (sheets.slide_column, sheets.label_column, sheets.case_column) if name and not name.isdigit()
-    ]
-    known = [*SLIDE_HEADERS, *CASE_HEADERS, *LABEL_HEADERS, "split", "train_label", *given]
-    table = read_table(path, known if labelled else [*known, "val", "test"])
-    if table.has_header and table.column(["train"]) is not None:
-        return list(_ragged_rows(table))
-    case = _column(table, sheets.case_column if path != sheets.splits else None, CASE_HEADERS)
-    slide = case if by_patient else _column(table, sheets.slide_column, (*SLIDE_HEADERS, "id", "name", "1"))
+def _table_rows(table: Table, sheets: Sheets, labelled: bool, by_patient: bool) -> Iterator[Row]:
+    def own(column: str | None) -> str | None:
+        """With several tables, a name is for those that have it."""
+        is_only_table = not (sheets.slide_table or sheets.splits)
+        return column if is_only_table or not column or table.column([column]) is not None else None
+
+    path = table.path
+    case = named_column(table, sheets.case_column if path != sheets.splits else None, CASE_HEADERS)
+    slide = case if by_patient else named_column(table, sheets.slide_column, (*SLIDE_HEADERS, "id", "name", "1"))
     if slide is None:
         remedy = "--case-column" if by_patient else "--slide-column, or --slide-table if it has a row per patient"
         raise CohortError(f"{path}: cannot tell which column holds the ids; give {remedy}")
-    split = table.column(SPLIT_HEADERS)
-    label = _label_column(table, sheets, {slide, case, split}) if labelled else None
-    rows = []
+    label = named_column(table, sheets.label_column, LABEL_HEADERS) if labelled else None
+    is_overruled = sheets.splits and path != sheets.splits
+    split = None if is_overruled else split_column(table, own(sheets.split_column), {slide, case, label})
+    label = label_column(table, sheets.label_column, {slide, case, split}) if labelled else None
+    is_settled = sheets.case_column is not None or sheets.slide_table or not labelled
+    suspects = [] if is_settled else possible_patients(table, slide, case, {slide, case, split, label})
     for number, cells in table.rows:
         where = f"{path}, row {number}"
         name, label_cell, case_cell, split_cell = (
             "" if at is None else cells[at] for at in (slide, label, case, split)
         )
-        if not name:
-            if label_cell:
-                raise CohortError(f"{where}: a label without an id; fill it in or delete the row")
-            continue
-        rows.append(Row(_slide_id(name), label_text(label_cell), _value(case_cell), _split(split_cell, where), where))
-    return rows
+        if name:
+            groups = {column_name(table, at): cells[at] for at in suspects if cell_value(cells[at])}
+            yield Row(name, label_cell, cell_value(case_cell), _split(split_cell, where), where, groups=groups)
+        elif label_cell:
+            raise CohortError(f"{where}: a label without an id; fill it in or delete the row")
+
+
+def _rows(path: Path, sheets: Sheets, *, labelled: bool, by_patient: bool = False) -> list[Row]:
+    columns = sheets.slide_column, sheets.label_column, sheets.case_column, sheets.split_column
+    given = [name for name in columns if name and not name.isdigit()]
+    known = [*SLIDE_HEADERS, *CASE_HEADERS, *LABEL_HEADERS, "split", "train_label", *given]
+    table = read_table(path, known if labelled else [*known, "val", "test"], sheets.tab if labelled else None)
+    is_ragged = table.has_header and table.column(["train"]) is not None
+    if is_ragged and not (labelled and table.column(LABEL_HEADERS) is not None):
+        rows = list(_ragged_rows(table))
+    else:
+        rows = list(_table_rows(table, sheets, labelled, by_patient))
+    first_rows: dict[str, str] = {}
+    for row in rows:
+        first_rows.setdefault(row.label, row.where)
+    classes = meanings(first_rows, sheets.label_as)
+    rows = [replace(row, label=classes[row.label]) for row in rows]
+    return [replace(row, slide_id=patient_key(row.slide_id)) for row in rows] if by_patient else _named(rows)
 
 
 def _merge(rows: list[Row]) -> dict[str, Row]:
@@ -139,7 +158,7 @@ def _merge(rows: list[Row]) -> dict[str, Row]:
         first = merged.setdefault(key(row.slide_id), row)
         for name, what in (("label", "labels"), ("case_id", "patients"), ("split", "splits")):
             one, other = getattr(first, name), getattr(row, name)
-            if one and other and key(one) != key(other):
+            if one and other and patient_key(one) != patient_key(other):
                 raise CohortError(
                     f"{row.slide_id} has two {what}: {one} ({first.where}) and {other} ({row.where}); keep one"
                 )
@@ -153,18 +172,44 @@ def _by_patient(rows: list[Row]) -> list[Row]:
     """Fill in patients from TCGA barcodes, and give all of a patient's slides one split."""
     rows = [
         replace(row, case_id=barcode[0].upper())
-        if not row.case_id and (barcode := TCGA_PATIENT.match(row.slide_id))
+        if not row.case_id and (barcode := TCGA_PATIENT.match(row.name))
         else row
         for row in rows
     ]
     decided: dict[str, Row] = {}
     for row in rows:
-        if row.case_id and row.split and (first := decided.setdefault(key(row.case_id), row)).split != row.split:
+        if (
+            row.case_id
+            and row.split
+            and (first := decided.setdefault(patient_key(row.case_id), row)).split != row.split
+        ):
             raise CohortError(
                 f"patient {row.case_id} is in two splits: {first.split} ({first.where}) and {row.split} ({row.where}); "
                 "put all of a patient's slides in one"
             )
-    return [replace(row, split=decided.get(key(row.case_id), row).split) for row in rows]
+    return [replace(row, split=decided.get(patient_key(row.case_id), row).split) for row in rows]
+
+
+def _require_splits(rows: list[Row]) -> None:
+    """A slide that was meant for the test must not train by default."""
+    if any(row.split for row in rows) and (blank := next((row for row in rows if row.label and not row.split), None)):
+        raise CohortError(
+            f"{blank.where}: {blank.slide_id} has a label and, unlike other rows, no split; write train, val or test"
+        )
+
+
+def _require_patients_named(rows: list[Row]) -> None:
+    """Without splits, any two patients may be parted for validation."""
+    firsts: dict[tuple[str, str], Row] = {}
+    for row in (row for row in rows if not TCGA_PATIENT.match(row.name)):
+        for column, cell in row.groups.items():
+            first = firsts.setdefault((column, patient_key(cell)), row)
+            is_one_case = first is row or (row.case_id and patient_key(row.case_id) == patient_key(first.case_id))
+            if not is_one_case and (first.split != row.split or not row.split):
+                raise CohortError(
+                    f"the column {column} may be the patient, and {cell} ({first.where}; {row.where}) would be on "
+                    f"both sides of a split; give --case-column {column}, another column, or '' for none"
+                )
 
 
 def read_sheets(sheets: Sheets) -> list[Row]:
@@ -174,7 +219,7 @@ def read_sheets(sheets: Sheets) -> list[Row]:
         for row in _rows(sheets.slide_table, sheets, labelled=False):
             if not row.case_id:
                 raise CohortError(f"{row.where}: no patient for this slide; fill it in, or give --case-column")
-            patient = patients.get(key(row.case_id), row)
+            patient = patients.get(patient_key(row.case_id), row)
             rows.append(replace(row, label=patient.label, split=row.split or patient.split))
     else:
         rows = _rows(sheets.labels, sheets, labelled=True)
@@ -187,4 +232,7 @@ def read_sheets(sheets: Sheets) -> list[Row]:
         slides = {name: replace(slides[name], split=row.split, where=row.where) for name, row in listed.items()}
     if not slides:
         raise CohortError(f"{sheets.labels}: no slides in the sheet")
-    return _by_patient(list(slides.values()))
+    rows = _by_patient(list(slides.values()))
+    _require_splits(rows)
+    _require_patients_named(rows)
+    return rows

@@ -1,19 +1,24 @@
 """Joining a sheet's rows to files, and settling the classes."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mil_engine.core.errors import CohortError
-from mil_engine.inputs.discover import Source
+from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
-from mil_train.cohort.sheet import Row, Split, key, label_text
+from mil_train.cohort.columns import Split, key, patient_key
+from mil_train.cohort.labels import label_text
+from mil_train.cohort.matching import match_files, some
+from mil_train.cohort.sheet import Row
 
 log = logging.getLogger(__name__)
 
 NEGATIVE_NAMES = {"normal", "negative", "neg", "benign", "healthy", "0", "false", "no", "no tumor", "no tumour"}
 NEGATIVE_NAMES |= {"non tumor", "non tumour", "normal tissue"}
+NEGATIVE_CODES = re.compile(r"-|[a-z]{0,2}n0")  # beside +, and the nodal stage
 MAX_CLASSES = 100
 
 
@@ -23,14 +28,12 @@ class Slide:
     patient: str
     label: int | None
     split: Split
+    case_id: str = field(default="", compare=False, repr=False)
+    """As the sheet spells it."""
 
     @property
     def slide_id(self) -> str:
         return self.source.slide_id
-
-
-def _some(names: Sequence[str]) -> str:
-    return "; ".join(names[:5]) + (f"; and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def find_task(rows: Sequence[Row], negative_class: str | None) -> Task:
@@ -42,14 +45,16 @@ def find_task(rows: Sequence[Row], negative_class: str | None) -> Task:
     if not 2 <= len(spellings) <= MAX_CLASSES:
         raise CohortError(
             f"training needs 2 to {MAX_CLASSES} classes, and the sheet's training rows have {len(spellings)} "
-            f"({_some(list(spellings.values()))}); check the labels, or give --label-column"
+            f"({some(list(spellings.values()))}); check the labels, or give --label-column"
         )
     if negative_class is None:
-        negatives = [name for name in spellings if name.replace("_", " ").replace("-", " ") in NEGATIVE_NAMES]
+        negatives = [
+            name for name in spellings if re.sub("[_-]", " ", name) in NEGATIVE_NAMES or NEGATIVE_CODES.fullmatch(name)
+        ]
         if len(negatives) > 1:
             raise CohortError(f"{' and '.join(negatives)} could each be the negative class; give --negative-class")
     else:
-        negatives = [key(label_text(negative_class.strip()))] if negative_class else []
+        negatives = [key(label_text(negative_class))] if negative_class else []
         if negatives and negatives[0] not in spellings:
             raise CohortError(
                 f"--negative-class {negative_class} is not among the classes ({', '.join(spellings.values())})"
@@ -58,28 +63,23 @@ def find_task(rows: Sequence[Row], negative_class: str | None) -> Task:
     return Task(classes=[spellings[name] for name in ordered], has_negative=bool(negatives))
 
 
-def match_files(rows: Sequence[Row], sources: Sequence[Source]) -> list[tuple[Row, Source]]:
-    """Each row with its file. An unlabelled row may lack one; a file without a row is not used."""
-    by_id = {key(source.slide_id): source for source in sources}
-    missing = [row for row in rows if key(row.slide_id) not in by_id]
-    if labelled := [f"{row.slide_id} ({row.where})" for row in missing if row.label]:
-        raise CohortError(f"no file for the labelled slide {_some(labelled)}; add the file or delete the row")
-    if missing:
-        log.warning("Leaving out unlabelled slides that have no file: %s", _some([row.slide_id for row in missing]))
-    return [(row, by_id[key(row.slide_id)]) for row in rows if key(row.slide_id) in by_id]
-
-
 def join(rows: Sequence[Row], sources: Sequence[Source], task: Task) -> list[Slide]:
     """The cohort, in an order that the sheet's own does not affect."""
     classes = {key(name): index for index, name in enumerate(task.classes)}
     if strange := [f"{row.label} ({row.where})" for row in rows if row.label and key(row.label) not in classes]:
         raise CohortError(
-            f"the classes trained on are {', '.join(task.classes)}, and not {_some(strange)}; check the label"
+            f"the classes trained on are {', '.join(task.classes)}, and not {some(strange)}; check the label"
         )
     if alone := sum(not row.case_id for row in rows):
         log.info("%d slides have no case_id, so each counts as a patient of its own", alone)
     slides = [
-        Slide(source, key(row.case_id or row.slide_id), classes.get(key(row.label)), row.split or "train")
+        Slide(
+            source,
+            patient_key(row.case_id) or key(row.slide_id),
+            classes.get(key(row.label)),
+            row.split or "train",
+            row.case_id or row.slide_id,
+        )
         for row, source in match_files(rows, sources)
     ]
     return sorted(slides, key=lambda slide: key(slide.slide_id))

@@ -1,5 +1,6 @@
 """Bags on demand: kept in memory up to a budget, and streamed from disk beyond it."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,13 +12,14 @@ from torch import Tensor
 from mil_engine.core.arrays import Floats
 from mil_engine.core.errors import InputError, ModelError
 from mil_engine.core.threads import ordered_map
-from mil_engine.inputs.discover import Source
 from mil_engine.inputs.features.bag import Bag
 from mil_engine.inputs.features.files import read_features
-from mil_engine.model.recipe import Recipe
+from mil_engine.inputs.source import Source
+from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.model.task import FeatureSummary
 from mil_train.cohort.slides import Slide
 
+MARKED_ROWS = 1000
 MIN_SD = 0.1  # of the median sd, or a feature that is all but constant would magnify rounding noise
 # Slides are flagged beyond this multiple of the training slides' 99th percentile, and never below the floor.
 DISTANCE_MARGIN, DISTANCE_FLOOR = 1.25, 0.5
@@ -31,6 +33,13 @@ class Moments:
     shifts: frozenset[int]
     """The kinds of change among its twins."""
     stain_depth: Floats | None
+    marks: frozenset[str]
+    """Hashes of its features and of its slide, by which a copy is known."""
+
+
+def _marks(bag: Bag) -> frozenset[str]:
+    of_features = hashlib.sha256(bag.features[:: -(-len(bag.features) // MARKED_ROWS)].tobytes()).hexdigest()
+    return frozenset(mark[:16] for mark in (of_features, *([bag.origin.content] if bag.origin else [])))
 
 
 class BagStore:
@@ -39,15 +48,17 @@ class BagStore:
     def __init__(self, slides: Sequence[Slide], cache_gb: float) -> None:
         self._kept: dict[Source, Bag] = {}
         self.moments: dict[Source, Moments] = {}
+        self.peer = PeerRecipe()
         room = cache_gb * 1e9
         first: tuple[Source, Recipe | None, int] | None = None
         for slide, bag in self.bags(slides):
             source, features = slide.source, bag.features
             first = first or (source, bag.recipe, features.shape[1])
-            require_same(source, bag, *first[1:], str(first[0].path))
+            require_same(source, bag, *first[1:], self.peer, str(first[0].path))
+            self.peer = self.peer.joined(bag.peer)
             shifts = frozenset(bag.twins.shifts.tolist() if bag.twins else ())
             mean, variance = features.mean(0, np.float64), features.var(0).astype(float)
-            self.moments[source] = Moments(len(features), mean, variance, shifts, bag.stain_depth)
+            self.moments[source] = Moments(len(features), mean, variance, shifts, bag.stain_depth, _marks(bag))
             if features.nbytes <= room:
                 self._kept[source], room = bag, room - features.nbytes
         assert first
@@ -79,11 +90,13 @@ class BagStore:
         return draft.model_copy(update={"usual_distance": usual, "limit": max(DISTANCE_FLOOR, DISTANCE_MARGIN * far)})
 
 
-def require_same(source: Source, bag: Bag, recipe: Recipe | None, width: int, other: str) -> None:
+def require_same(source: Source, bag: Bag, recipe: Recipe | None, width: int, peer: PeerRecipe, other: str) -> None:
     if bag.features.shape[1] != width:
         raise ModelError(
             f"{source.path} has {bag.features.shape[1]} features a patch and {other} {width}; use one encoder"
         )
+    how = bag.peer.differences(peer)
     if bag.recipe != recipe:
         how = bag.recipe.differences(recipe) if bag.recipe and recipe else "only one states its recipe"
+    if how:
         raise ModelError(f"{source.path} and {other} are of different recipes ({how}); extract all slides alike")

@@ -4,12 +4,12 @@ import csv
 import io
 import re
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import charset_normalizer
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from mil_engine.core import limits
 from mil_engine.core.errors import CohortError, first_line
@@ -17,6 +17,7 @@ from mil_engine.core.errors import CohortError, first_line
 SEPARATORS = ",;\t|"
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 HEADER_WITHIN = 50
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 ODS_MERGED_ROWS = re.compile(rb'number-rows-spanned="(?!1")')
 
 Rows = list[list[str]]
@@ -36,9 +37,11 @@ class Table:
     """Each with its number in the sheet, and a cell for each header."""
     has_header: bool = True
 
-    def column(self, names: Collection[str]) -> int | None:
-        """The position of the first of `names` that is a header."""
+    def column(self, names: Iterable[str]) -> int | None:
+        """The position of the first of `names` that is a header, or the number of a column without one."""
         for key in map(header_key, names):
+            if key.isdigit() and self.header[int(key) - 1 : int(key)] == [""]:
+                return int(key) - 1
             if self.header.count(key) > 1:
                 raise CohortError(f"{self.path}: two columns are called {key}; rename one")
             if key in self.header:
@@ -50,43 +53,46 @@ def _text(cell: object) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
-def _workbook(path: Path) -> list[Rows]:
+def _workbook(path: Path, tab: str | None) -> dict[str, Rows]:
     """A cell that is merged down several rows counts in each: read as blank, it would part a patient's slides."""
-    book, readings = CalamineWorkbook.from_path(path), []
+    book, readings = CalamineWorkbook.from_path(path), {}
     tells_merges = path.suffix.lower() != ".ods"
     if not tells_merges and ODS_MERGED_ROWS.search(zipfile.Path(path, "content.xml").read_bytes()):
         raise CohortError(f"{path}: cells merged across rows cannot be read from this format; save it as xlsx")
-    for name in book.sheet_names:
+    shown = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
+    if tab and not any(header_key(name) == header_key(tab) for name in shown):
+        raise CohortError(f"{path}: no visible tab {tab}; it has {', '.join(shown)}")
+    for name in (name for name in shown if not tab or header_key(name) == header_key(tab)):
         sheet = book.get_sheet_by_name(name, load_merged_cells=tells_merges)
         rows = [[_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)]
         for (top, column), (bottom, _) in sheet.merged_cell_ranges if tells_merges else ():
             for row in rows[top + 1 : bottom + 1]:
                 row[column : column + 1] = rows[top][column : column + 1]
-        readings.append(rows)
+        readings[name] = rows
     return readings
 
 
-def _readings(path: Path) -> list[Rows]:
-    """The ways to read the file: each sheet of a workbook, or the text under each separator."""
-    if path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
-        return _workbook(path)
+def _readings(path: Path, tab: str | None) -> dict[str, Rows]:
+    """The ways to read the file: each visible tab of a workbook, or the text under each separator."""
+    if path.suffix.lower() in WORKBOOKS:
+        return _workbook(path, tab)
     text = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1).best()
     if text is None:
         raise CohortError(f"{path}: not a text table; save it as CSV (UTF-8) or xlsx")
-    return [
-        list(csv.reader(io.StringIO(str(text), newline=""), delimiter=separator, skipinitialspace=True))
+    return {
+        separator: list(csv.reader(io.StringIO(str(text), newline=""), delimiter=separator, skipinitialspace=True))
         for separator in SEPARATORS
-    ]
+    }
 
 
-def read_table(path: Path, known_headers: Collection[str]) -> Table:
+def read_table(path: Path, known_headers: Collection[str], tab: str | None = None) -> Table:
     """The header is the early row that holds the most of `known_headers`; rows above it are titles."""
     if not path.is_file():
         raise CohortError(f"{path}: no such file; check the path")
     if path.stat().st_size > limits.SHEET_BYTES:
         raise CohortError(f"{path}: over the limit of {limits.SHEET_BYTES // 10**6} MB for a sheet; check the path")
     try:
-        readings = _readings(path)
+        names, readings = list(found := _readings(path, tab)), list(found.values())
     except (csv.Error, CalamineError) as error:
         raise CohortError(f"{path}: not a readable table ({first_line(error)}); save it as CSV or xlsx") from error
     known = set(map(header_key, known_headers))
@@ -97,7 +103,10 @@ def read_table(path: Path, known_headers: Collection[str]) -> Table:
     ]
     if not candidates:
         raise CohortError(f"{path}: the sheet is empty")
-    matches, _, negated, which = max(candidates, key=lambda found: (*found[:3], -found[3]))
+    matches, _, negated, which = max(candidates, key=lambda each: (*each[:3], -each[3]))
+    fitting = {names[number]: None for count, cells, _, number in candidates if count >= min(matches, 2) and cells >= 2}
+    if path.suffix.lower() in WORKBOOKS and len(fitting) > 1:
+        raise CohortError(f"{path}: the tabs {' and '.join(fitting)} could each be the table; give --sheet")
     rows, at = readings[which], -negated
     if len(rows) > limits.SHEET_ROWS:
         raise CohortError(f"{path}: over the limit of {limits.SHEET_ROWS:,} rows")

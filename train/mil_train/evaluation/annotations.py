@@ -1,7 +1,8 @@
-"""Lesion outlines from ASAP XML or QuPath GeoJSON, and the patches they make positive."""
+"""Lesion outlines from ASAP or ImageScope XML or QuPath GeoJSON, and the patches they make positive."""
 
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,32 +13,71 @@ from shapely.geometry import shape
 
 from mil_engine.core.arrays import Mask
 from mil_engine.core.errors import CohortError, first_line
-from mil_engine.inputs.discover import strip_suffixes, walk
+from mil_engine.inputs.discover import walk
 from mil_engine.inputs.features.bag import Layout
+from mil_engine.inputs.source import strip_suffixes
 from mil_engine.model.task import Task
-from mil_train.cohort.sheet import key
+from mil_train.cohort.columns import key
 
 POSITIVE_COVER = 0.25
 LESION_GROUPS = ("_0", "_1", "tumor", "tumour", "metastasis", "metastases")
 CUT_OUT_GROUPS = ("_2", "normal", "exclusion")
 
 
-def _asap(path: Path) -> Iterator[tuple[str, shapely.Geometry]]:
-    for annotation in ElementTree.parse(path).iter("Annotation"):
-        points = sorted(annotation.iter("Coordinate"), key=lambda point: int(point.attrib["Order"]))
-        corners = [[float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in points]
-        if len(corners) >= 3:
-            yield annotation.attrib["PartOfGroup"], shapely.Polygon(corners)
+Outline = tuple[str, shapely.Geometry]
+ASAP_AREAS = ("Polygon", "Spline", "Rectangle")
+IMAGESCOPE_AREAS, IMAGESCOPE_ELLIPSE = ("0", "1"), "2"
 
 
-def _qupath(path: Path, origin: tuple[int, int]) -> Iterator[tuple[str, shapely.Geometry]]:
+def _corners(points: Iterable[ElementTree.Element]) -> list[list[float]]:
+    return [[float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in points]
+
+
+def _asap(root: ElementTree.Element) -> Iterator[Outline]:
+    for annotation in root.iter("Annotation"):
+        corners = _corners(sorted(annotation.iter("Coordinate"), key=lambda point: int(point.attrib["Order"])))
+        is_area = annotation.get("Type", "Polygon") in ASAP_AREAS and len(corners) >= 3
+        yield annotation.attrib["PartOfGroup"], shapely.Polygon(corners) if is_area else shapely.MultiPoint(corners)
+
+
+def _imagescope(root: ElementTree.Element) -> Iterator[Outline]:
+    for layer in root.iter("Annotation"):
+        for region in layer.iter("Region"):
+            corners, kind = np.array(_corners(region.iter("Vertex"))), region.get("Type", "0")
+            outline = (
+                shapely.Polygon(corners)
+                if kind in IMAGESCOPE_AREAS and len(corners) >= 3
+                else shapely.MultiPoint(corners)
+            )
+            if kind == IMAGESCOPE_ELLIPSE:  # by two corners of its box
+                circle = shapely.get_coordinates(shapely.Point(0, 0).buffer(0.5))
+                outline = shapely.Polygon(corners.mean(axis=0) + circle * np.ptp(corners, axis=0))
+            name = layer.get("Name") or region.get("Text") or f"layer {layer.get('Id')}"
+            yield "exclusion" if region.get("NegativeROA") == "1" else name, outline
+
+
+def _xml(path: Path) -> Iterator[Outline]:
+    root = ElementTree.parse(path).getroot()
+    if root.tag == "ASAP_Annotations" or root.find(".//Coordinate") is not None:
+        return _asap(root)
+    if root.tag != "Annotations":
+        raise ValueError(f"its root is {root.tag}")
+    return _imagescope(root)
+
+
+def _qupath(path: Path, origin: tuple[int, int], known: Collection[str]) -> Iterator[Outline]:
     content = json.loads(path.read_bytes())
     for feature in content if isinstance(content, list) else content.get("features", [content]):
         properties = feature.get("properties") or {}
-        if properties.get("objectType", "annotation") == "annotation":
+        oldest = (
+            "detection" if re.fullmatch(r"Path(Detection|Cell|Tile)Object", str(feature.get("id"))) else "annotation"
+        )
+        if properties.get("objectType", properties.get("object_type", oldest)) == "annotation":
             kind = properties.get("classification") or "unclassified"
+            name = kind if isinstance(kind, str) else ": ".join(kind.get("names") or [kind["name"] or "unclassified"])
+            base = name.partition(":")[0]  # of a derived class, such as "Tumor: Positive"
             outline = shapely.transform(shape(feature["geometry"]), lambda points: points + origin)
-            yield kind if isinstance(kind, str) else kind["name"], outline
+            yield base if key(name) not in known and key(base) in known else name, outline
 
 
 def read_lesions(
@@ -45,7 +85,7 @@ def read_lesions(
 ) -> shapely.Geometry:
     """The lesions less the cut-outs, in level-0 pixels."""
     try:
-        outlines = list(_asap(path) if path.suffix.lower() == ".xml" else _qupath(path, origin))
+        outlines = list(_xml(path) if path.suffix.lower() == ".xml" else _qupath(path, origin, {*lesions, *cut_outs}))
     except (
         ValueError,
         KeyError,
@@ -54,12 +94,19 @@ def read_lesions(
         ElementTree.ParseError,
         shapely.errors.ShapelyError,
     ) as error:
-        raise CohortError(f"{path}: not ASAP XML or QuPath GeoJSON ({first_line(error)}); export it again") from error
-    if unknown := {group for group, _ in outlines if key(group) not in {*lesions, *cut_outs}}:
+        raise CohortError(
+            f"{path}: not ASAP or ImageScope XML, or QuPath GeoJSON ({first_line(error)}); export it again"
+        ) from error
+    if not np.isfinite(shapely.get_coordinates([outline for _, outline in outlines])).all():
+        raise CohortError(f"{path}: a coordinate is infinite or not a number; export it again")
+    areas = [(group, outline) for group, outline in outlines if shapely.get_dimensions(outline) == 2]
+    if outlines and not areas:
+        raise CohortError(f"{path}: it holds only points and lines; outline the lesions, or take the file away")
+    if unknown := {group for group, _ in areas if key(group) not in {*lesions, *cut_outs}}:
         raise CohortError(f"{path}: unknown group {', '.join(sorted(unknown))}; give --lesion-group or --normal-group")
 
     def union(groups: Collection[str]) -> shapely.Geometry:
-        return shapely.union_all([shapely.make_valid(outline) for group, outline in outlines if key(group) in groups])
+        return shapely.union_all([shapely.make_valid(outline) for group, outline in areas if key(group) in groups])
 
     return union(lesions).difference(union(cut_outs))
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mil_engine.core.arrays import Floats, Mask
 from mil_engine.core.errors import CohortError
-from mil_train.cohort.sheet import key
+from mil_train.cohort.columns import key
 from mil_train.cohort.slides import Slide
 from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations

@@ -1,7 +1,9 @@
 """Slides to feature files, through the engine's pipeline."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,10 +18,11 @@ from mil_engine.core.errors import InputError, UsageError
 from mil_engine.core.storage import digest, write_bytes
 from mil_engine.core.threads import one_ahead
 from mil_engine.core.timing import Seconds
-from mil_engine.inputs.discover import Source
-from mil_engine.inputs.features.bag import Bag
-from mil_engine.inputs.features.files import write_features, written_from
+from mil_engine.inputs.features.bag import Bag, Origin
+from mil_engine.inputs.features.files import origin_of, write_features, written_from
+from mil_engine.inputs.register import STRANGER, Holder, Register
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle
 from mil_engine.model.recipe import Recipe
 from mil_engine.outputs.pictures import image_bytes, tissue_picture
@@ -39,6 +42,15 @@ class Extracted:
     message: str
 
 
+@dataclass(frozen=True)
+class Job:
+    register: Register
+    origin: Origin
+    stamp: str
+    section: Section | None
+    """None if its features are there already."""
+
+
 def _first_features(folder: Path) -> tuple[Path | None, Recipe | None]:
     """A readable feature file that is there already, and its recipe."""
     for path in folder.glob("[!.]*.h5"):
@@ -52,6 +64,7 @@ class Extractor:
 
     def __init__(self, out: Path, choice: EncoderChoice, options: SlideOptions) -> None:
         self.out, self.options, self._asked = out, options, choice.precision
+        self._closing = threading.Event()
         self.encoder: Encoder
         self.recipe: Recipe
         first, stored = _first_features(out)
@@ -70,7 +83,7 @@ class Extractor:
             self.encoder, self.precision = backend.encoder, backend.precision
         else:
             kind = choice.recipe or (stored.kind if stored else None)
-            network, self.recipe = load_encoder(replace(choice, recipe=kind))
+            network, self.recipe = load_encoder(replace(choice, recipe=kind), stored)
             self.encoder, self.precision = start_encoder(network, self.recipe, choice.precision, choice.device)
             if self.recipe.kind == "plain" and not choice.recipe:
                 log.warning("Keeping the plain recipe of the features in %s; a new folder gets the robust one", out)
@@ -88,36 +101,66 @@ class Extractor:
             raise UsageError(f"{path} holds features of another recipe ({how}); choose another --out")
         return source
 
-    def _open(self, source: Source) -> tuple[Section, str] | None:
-        stamp = digest(source.fingerprint(), self.options, self._asked)
-        if stamp == self._stored_source(self.out / f"{source.slide_id}.h5"):
-            return None
-        return open_section(source.path, self.recipe, self.options, Seconds()), stamp
+    def _register(self, source: Source, content: str, stamp: str) -> Register:
+        def holder(slide_id: str) -> Holder | None:
+            if origin := origin_of(path := self.out / f"{slide_id}.h5"):
+                return Holder(origin.content)
+            if not path.exists():
+                return None
+            return Holder(content) if self._stored_source(path) in (stamp, "") else STRANGER  # "" if it is damaged
 
-    def _write(self, slide_id: str, section: Section, stamp: str, progress: Progress) -> str:
+        return Register(self.out, source, content, holder)
+
+    def _stop_if_closing(self) -> None:
+        if self._closing.is_set():
+            raise CancelledError
+
+    def _open(self, source: Source) -> Job:
+        stamp, content = digest(source.fingerprint(), self.options, self._asked), source.content()
+        register = self._register(source, content, stamp)
+        is_done = stamp == self._stored_source(self.out / f"{register.find().slide_id}.h5")
+        section = (
+            None if is_done else open_section(source.path, self.recipe, self.options, Seconds(), self._stop_if_closing)
+        )
+        return Job(register, Origin(name=source.name, place=source.place, content=content), stamp, section)
+
+    def _write(self, job: Job, section: Section, progress: Progress) -> Extracted:
         encoded = encode_section(section, self.encoder, self.options, progress)
         features = np.asarray(encoded.features)
         twins = encode_twins(section, self.encoder, self.recipe)
         if not (np.isfinite(features).all() and np.isfinite(twins.features).all()):
             raise InputError(f"the encoder gave NaN in {self.precision}; try --precision fp32")
-        write_bytes(self.out / "tissue" / f"{slide_id}.jpg", image_bytes(tissue_picture(section), "JPEG"))
-        stain_depth = section.stain.depth if section.stain else None
-        bag = Bag(features, encoded.layout, self.recipe, twins=twins, stain_depth=stain_depth, damaged=encoded.damaged)
-        write_features(self.out / f"{slide_id}.h5", bag, self.precision, stamp)
-        return f"{len(features)} patches" + (f", {encoded.damaged} left out as damaged" if encoded.damaged else "")
+        bag = Bag(
+            features,
+            encoded.layout,
+            self.recipe,
+            twins=twins,
+            stain_depth=section.stain.depth if section.stain else None,
+            damaged=encoded.damaged,
+            doubts=section.doubts,
+            origin=job.origin,
+        )
+        with job.register.writing() as entry:
+            write_bytes(self.out / "tissue" / f"{entry.slide_id}.jpg", image_bytes(tissue_picture(section), "JPEG"))
+            write_features(self.out / f"{entry.slide_id}.h5", bag, self.precision, job.stamp)
+        damage = encoded.damaged and f"{encoded.damaged} left out as damaged"
+        remarks = filter(None, (f"{len(features)} patches", damage, section.slide.note, *section.doubts))
+        return Extracted(entry.slide_id, "ok", "; ".join(map(str, remarks)))
 
     def extract(self, sources: Iterable[Source], progress: Progress = no_progress) -> Iterator[Extracted]:
         """Go through the slides in order, past any bad one, skipping those already done."""
-        for source, opening in one_ahead(self._open, sources):
-            try:
-                if (opened := opening.result()) is None:
-                    yield Extracted(source.slide_id, "skipped", "already extracted")
-                    continue
-                with closing(opened[0].slide):
-                    message = self._write(source.slide_id, *opened, progress)
-                yield Extracted(source.slide_id, "ok", message)
-            except InputError as error:
-                yield Extracted(source.slide_id, "error", f"{source.path}: {error}")
+        self._closing.clear()
+        with closing(one_ahead(self._open, sources, self._closing.set)) as openings:
+            for source, opening in openings:
+                try:
+                    if not (job := opening.result()).section:
+                        yield Extracted(job.register.find().slide_id, "skipped", "already extracted")
+                        continue
+                    with closing(job.section.slide):
+                        done = self._write(job, job.section, progress)
+                    yield done
+                except InputError as error:
+                    yield Extracted(source.slide_id, "error", f"{source.path}: {error}")
 
 
 def extract(
@@ -146,5 +189,5 @@ def extract(
     def give_up(source: Source, reason: str) -> Extracted:
         return Extracted(source.slide_id, "error", f"{source.path}: {reason}")
 
-    absolute = [replace(source, path=source.path.absolute()) for source in sources]
+    absolute = [source.absolute() for source in sources]
     yield from (extracted for _, extracted in spread(ray_address, start, absolute, give_up=give_up))

@@ -12,7 +12,7 @@ from mil_engine.core.errors import MilError, ModelError, UsageError, first_line
 from mil_engine.core.records import Record
 from mil_engine.core.storage import require_version, write_bytes
 from mil_engine.model.checked import Checked
-from mil_engine.model.recipe import Recipe
+from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.model.task import Calibration, FeatureSummary, Task
 from mil_train.config import BackboneName, ModelConfig
 from mil_train.network.ensemble import Blend, Ensemble
@@ -36,6 +36,9 @@ class Description(Record):
     summary: FeatureSummary
     recipe: Recipe | None
     checked: Checked | None = None
+    peer: PeerRecipe = PeerRecipe()
+    trained_on: list[str] = []
+    """The training slides' marks, which are hashes of their content."""
 
     @property
     def width(self) -> int:

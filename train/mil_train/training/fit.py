@@ -150,6 +150,8 @@ def fit(
         calibration=calibration if held_out else calibration.model_copy(update={"slides": 0}),
         summary=summary,
         recipe=store.recipe,
+        peer=store.peer,
+        trained_on=sorted({mark for slide in slides for mark in store.moments[slide.source].marks}),
         checked=_checked(store, list(judged), list(backgrounds), config),
     )
     validation = dict(zip(judged, logits, strict=True)) if held_out else {}

@@ -1,9 +1,11 @@
 """One slide's features, with what is known of where they came from."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from mil_engine.core.arrays import Floats, Ints
-from mil_engine.model.recipe import Recipe
+from mil_engine.core.records import Record
+from mil_engine.model.recipe import PeerRecipe, Recipe
 
 SHIFTS = ("colour", "focus", "compression")
 
@@ -20,6 +22,10 @@ class Layout:
     """Level-0 pixels; else µm, for a file that gives those and no scale."""
     origin: tuple[int, int] = (0, 0)
     """The level-0 pixel that QuPath calls (0, 0)."""
+    mpp_assumed: bool = False
+    """Whether `mpp` is the user's word."""
+    focus: Floats | None = None
+    """[N]"""
 
 
 @dataclass(frozen=True)
@@ -34,15 +40,25 @@ class Twins:
     """[M]: each one's kind of change, as an index into `SHIFTS`."""
 
 
+class Origin(Record):
+    """The slide that our features were made from."""
+
+    name: str
+    place: str
+    content: str
+
+
 @dataclass(frozen=True)
 class Bag:
     features: Floats
     layout: Layout | None = None
     recipe: Recipe | None = None
-    patch_um: float | None = None
-    """The patches' side as another tool's file states it."""
+    peer: PeerRecipe = field(default_factory=PeerRecipe)
     twins: Twins | None = None
     stain_depth: Floats | None = None
     """[3]: what the recipe's stain rule measured."""
     damaged: int = 0
     """Patches left out."""
+    doubts: Sequence[str] = ()
+    """About the slide itself."""
+    origin: Origin | None = None

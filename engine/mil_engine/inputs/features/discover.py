@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mil_engine.core.errors import UsageError
-from mil_engine.inputs.discover import FEATURE_SUFFIXES, SLIDE_SUFFIXES, Source, source_of, strip_suffixes, unique, walk
+from mil_engine.inputs.discover import slides_at, source_of, sources_of, unique, walk
+from mil_engine.inputs.source import FEATURE_SUFFIXES, Source, strip_suffixes
 
 ONE_SLIDE_KEYS = {"features", "feats", "arr_0"}
 
@@ -43,10 +44,12 @@ def find_features(path: Path) -> list[Source]:
 
 def find_inputs(paths: Iterable[Path]) -> list[Source]:
     """The named files, and each named folder's slides or, if it has none, its feature files."""
-    files: list[Path] = []
-    for path in paths:
-        found = (list(walk(path, SLIDE_SUFFIXES)) or _feature_files(path)) if path.is_dir() else [path]
-        if not found:
+    paths, sources = list(paths), []
+    for path, named in zip(paths, sources_of(paths), strict=True):
+        if not path.is_dir():
+            sources += _sources(path) if named.is_features else [named]
+        elif found := slides_at(path) or [source for file in _feature_files(path) for source in _sources(file)]:
+            sources += found
+        else:
             raise UsageError(f"{path}: no slides or feature files in this folder or below it; check the path")
-        files += found
-    return unique(source for file in files for source in _sources(file))
+    return unique(sources)

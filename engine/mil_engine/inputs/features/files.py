@@ -1,6 +1,8 @@
 """Reading and writing one slide's features."""
 
 import hashlib
+import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,14 @@ from mil_engine.core import limits
 from mil_engine.core.arrays import Floats, Ints
 from mil_engine.core.errors import InputError, first_line
 from mil_engine.core.storage import replacing, require_version
-from mil_engine.inputs.discover import Source
-from mil_engine.inputs.features.bag import Bag, Layout, Twins
+from mil_engine.inputs.features.bag import Bag, Layout, Origin, Twins
 from mil_engine.inputs.features.torch_tensor import read_tensor
-from mil_engine.model.recipe import Recipe
+from mil_engine.inputs.source import Source
+from mil_engine.model.recipe import PeerRecipe, Recipe
 
 FORMAT_VERSION = 2
 FEATURE_KEYS = ("features", "feats")
+OLD_STAMP_UM, OLD_STAMP_STEP = 256.0, 224
 
 
 def _checksum(features: Floats, layout: Layout, twins: Twins | None) -> str:
@@ -50,9 +53,15 @@ def write_features(path: Path, bag: Bag, precision: str, source: str) -> None:
             mpp=layout.mpp,
             origin=layout.origin,
             damaged_patches=bag.damaged,
+            mpp_assumed=layout.mpp_assumed,
+            doubts=np.bytes_(json.dumps(list(bag.doubts))),
         )
         if bag.stain_depth is not None:
             file.attrs["stain_depth"] = bag.stain_depth
+        if layout.focus is not None:
+            file["focus"] = layout.focus
+        if bag.origin:
+            file.attrs["slide"] = np.bytes_(bag.origin.model_dump_json().encode())
         file.flush()
         with replacing(path) as partial:
             partial.write_bytes(file.id.get_file_image())
@@ -62,6 +71,17 @@ def written_from(path: Path) -> tuple[Recipe | None, str]:
     """The recipe and `source` of an existing file; no recipe if another tool wrote it."""
     with h5py.File(path, locking=False) as file:
         return _recipe(file, path), file.attrs.get("source", b"").decode()
+
+
+def _origin(file: h5py.File) -> Origin | None:
+    return Origin.model_validate_json(file.attrs["slide"]) if "slide" in file.attrs else None
+
+
+def origin_of(path: Path) -> Origin | None:
+    """None for any file but one of ours, from format 2 on."""
+    with suppress(OSError, ValueError), h5py.File(path, locking=False) as file:
+        return _origin(file)
+    return None
 
 
 def _recipe(file: h5py.File, path: Path) -> Recipe | None:
@@ -90,9 +110,9 @@ def _matrix(stored: Any) -> Floats:
 
 
 def _coords(stored: Any, count: int) -> NDArray[np.float64]:
-    if stored.shape != (count, 2):
+    if stored.shape not in ((count, 2), (1, count, 2)):
         raise InputError(f"holds {count} patches but coordinates of shape {stored.shape}; extract this slide again")
-    coords = np.asarray(stored, np.float64)
+    coords = np.asarray(stored, np.float64).reshape(count, 2)
     if not (np.abs(coords) <= limits.SLIDE_SIDE_PX).all():
         raise InputError("its coordinates lie outside any slide; extract this slide again")
     return coords
@@ -109,14 +129,58 @@ def _layout(coords: NDArray[np.float64], size: float | None) -> Layout:
     return Layout(whole, round(size))
 
 
-def _clam_patch_size(path: Path) -> float | None:
-    """CLAM keeps the size in a sibling folder, in pixels of the level it read."""
-    sibling = path.parent.parent / "patches" / path.name
+def _clam_patches(path: Path) -> tuple[int, float] | None:
+    """CLAM keeps the size in a sibling folder. Returns it in pixels of the level that was read, and of level 0."""
+    sibling = path.parent.parent / "patches" / f"{path.stem}.h5"
     if not sibling.is_file():
         return None
     with h5py.File(sibling, locking=False) as file:
-        attributes = file["coords"].attrs
-        return float(attributes["patch_size"] * np.ravel(attributes.get("downsample", 1))[0])
+        size, downsample = file["coords"].attrs["patch_size"], file["coords"].attrs.get("downsample", 1)
+    return int(size), float(size * np.ravel(downsample)[0])
+
+
+def _ours(file: h5py.File, features: Floats, recipe: Recipe) -> Bag:
+    layout = _layout(_coords(file["coords"], len(features)), file["coords"].attrs["patch_size_level0"])
+    twins = Twins(**{name: stored[()] for name, stored in file["twins"].items()}) if "twins" in file else None
+    stated = file.attrs
+    if stated["sha256"].decode() != _checksum(features, layout, twins):
+        raise InputError("its features do not match their checksum; extract this slide again")
+    x, y = stated["origin"].tolist()
+    focus = np.asarray(file["focus"], np.float32).reshape(len(features)) if "focus" in file else None
+    layout = replace(
+        layout, mpp=float(stated["mpp"]), origin=(x, y), mpp_assumed=bool(stated.get("mpp_assumed")), focus=focus
+    )
+    return Bag(
+        features,
+        layout,
+        recipe,
+        twins=twins,
+        stain_depth=stated.get("stain_depth"),
+        damaged=int(stated.get("damaged_patches", 0)),
+        doubts=json.loads(stated.get("doubts", "[]")),
+        origin=_origin(file),
+    )
+
+
+def _peers(file: h5py.File, key: str, features: Floats, path: Path, mpp: float | None) -> Bag:
+    name = file[key].attrs.get("encoder", file.attrs.get("extractor"))
+    encoder = (name.decode() if isinstance(name, bytes) else name) or None
+    if "coords" not in file:
+        return Bag(features, peer=PeerRecipe(encoder=encoder))
+    coords, stated = _coords(file["coords"], len(features)), file["coords"].attrs
+    patch_um = file.attrs.get("tile_size_um", file.attrs.get("tile_size"))
+    if key == "feats" and not patch_um and not (coords % OLD_STAMP_STEP).any():
+        coords, patch_um = coords * OLD_STAMP_UM / OLD_STAMP_STEP, OLD_STAMP_UM
+    if patch_um:  # STAMP: all in µm
+        layout = replace(_layout(coords / (mpp or 1), patch_um / (mpp or 1)), in_pixels=bool(mpp))
+        patch_px = file.attrs.get("tile_size_px")
+    else:
+        patch_px, size = _clam_patches(path) or (stated.get("patch_size"), None)
+        layout = _layout(coords, stated.get("patch_size_level0") or size)
+        if magnification := stated.get("target_magnification"):  # TRIDENT: 20x is a nominal 0.5 µm/px
+            patch_um = stated["patch_size"] * 10 / magnification
+    peer = PeerRecipe(encoder=encoder, patch_um=patch_um and float(patch_um), patch_px=patch_px and int(patch_px))
+    return Bag(features, replace(layout, mpp=mpp, mpp_assumed=bool(mpp)), peer=peer)
 
 
 def _read_hdf5(path: Path, mpp: float | None) -> Bag:
@@ -126,24 +190,7 @@ def _read_hdf5(path: Path, mpp: float | None) -> Bag:
         if key is None:
             raise InputError("holds no `features`; give the feature file, not the file of patch coordinates")
         features = _matrix(file[key])
-        if "coords" not in file:
-            return Bag(features, recipe=recipe)
-        coords, stated = _coords(file["coords"], len(features)), file["coords"].attrs
-        if patch_um := file.attrs.get("tile_size_um", file.attrs.get("tile_size")):  # STAMP: all in µm
-            layout = _layout(coords / (mpp or 1), patch_um / (mpp or 1))
-            return Bag(features, replace(layout, mpp=mpp, in_pixels=bool(mpp)), patch_um=float(patch_um))
-        layout = _layout(coords, stated.get("patch_size_level0") or _clam_patch_size(path))
-        if recipe:
-            twins = Twins(**{name: stored[()] for name, stored in file["twins"].items()}) if "twins" in file else None
-            if file.attrs["sha256"].decode() != _checksum(features, layout, twins):
-                raise InputError("its features do not match their checksum; extract this slide again")
-            x, y = file.attrs["origin"].tolist()
-            layout = replace(layout, mpp=float(file.attrs["mpp"]), origin=(x, y))
-            stain_depth, damaged = file.attrs.get("stain_depth"), int(file.attrs.get("damaged_patches", 0))
-            return Bag(features, layout, recipe, twins=twins, stain_depth=stain_depth, damaged=damaged)
-        magnification = stated.get("target_magnification")  # TRIDENT: 20x is a nominal 0.5 µm/px
-        patch_um = float(stated["patch_size"] * 10 / magnification) if magnification else None
-        return Bag(features, replace(layout, mpp=mpp), patch_um=patch_um)
+        return _ours(file, features, recipe) if recipe else _peers(file, key, features, path, mpp)
 
 
 def _read_npz(path: Path, member: str | None) -> Bag:

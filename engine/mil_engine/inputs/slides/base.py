@@ -4,27 +4,45 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+from PIL import Image
 
 from mil_engine.core import limits
-from mil_engine.core.arrays import Pixels
+from mil_engine.core.arrays import Ints, Pixels
 from mil_engine.core.errors import InputError
 from mil_engine.inputs.slides.levels import Level
 
 GLASS = 255
 
 
+def on_glass(image: Image.Image) -> Pixels:
+    """RGBA as RGB."""
+    glass = Image.new("RGB", image.size, (GLASS,) * 3)
+    glass.paste(image, mask=image)
+    return np.asarray(glass)
+
+
 class Tiles(ABC):
     """One level as a lattice of equal RGB tiles. Threads may call `read` at once."""
 
-    def __init__(self, level: Level, width: int, height: int) -> None:
-        if not 0 < width * height <= limits.TILE_PIXELS:
+    byte_counts: Ints | None = None
+    """[rows, columns]: what each tile takes in the file, where that is known. 0 if it was not scanned."""
+
+    def __init__(self, level: Level, width: int, height: int, most_pixels: int = limits.TILE_PIXELS) -> None:
+        if not 0 < width * height <= most_pixels:
             raise InputError(f"tiles of {width} x {height} px are outside the limit; convert it to a tiled pyramid")
         self.width, self.height = width, height
         self.columns, self.rows = -(-level.width // width), -(-level.height // height)
 
+    def is_stored(self, column: int, row: int) -> bool:
+        return (
+            column < self.columns
+            and row < self.rows
+            and (self.byte_counts is None or bool(self.byte_counts[row, column]))
+        )
+
     def read(self, column: int, row: int) -> Pixels:
         """uint8 [height, width, 3]; glass where nothing was scanned. Raises `DamagedTileError`."""
-        pixels = self.decode(column, row) if column < self.columns and row < self.rows else None
+        pixels = self.decode(column, row) if self.is_stored(column, row) else None
         if pixels is not None and pixels.shape == (self.height, self.width, 3):
             return pixels
         tile = np.full((self.height, self.width, 3), GLASS, np.uint8)
@@ -33,8 +51,8 @@ class Tiles(ABC):
         return tile
 
     @abstractmethod
-    def decode(self, column: int, row: int) -> Pixels | None:
-        """The tile's pixels, fewer at the level's edge, or None where the file holds none."""
+    def decode(self, column: int, row: int) -> Pixels:
+        """A stored tile's pixels, fewer at the level's edge."""
 
     def jpeg(self, column: int, row: int) -> bytes | None:
         """The tile as a complete JPEG stream for a GPU decoder, if it is stored as one."""
@@ -47,6 +65,8 @@ class SlideFile(ABC):
     levels: Sequence[Level]
     mpp: tuple[float, float] | None
     origin: tuple[int, int] = (0, 0)
+    note = ""
+    """Which scenes or focal plane it shows, if the file has several."""
 
     @abstractmethod
     def tiles(self, level: Level, side: int) -> Tiles:

@@ -15,6 +15,12 @@ def stream_head(tables: bytes | None, rgb: bool) -> bytes:
     return START + (RGB_MARKER if rgb else b"") + (tables[2:-2] if tables else b"")
 
 
+def without_jfif(stream: bytes) -> bytes:
+    """Its marker says "the samples are YCbCr", and outranks all others."""
+    has_marker = stream[2:4] == b"\xff\xe0"
+    return START + stream[4 + int.from_bytes(stream[4:6]) :] if has_marker else stream
+
+
 def decode_jpeg(stream: bytes, width: int, height: int) -> Pixels:
     """Decode a tile of known size. A decoder warning is an error, since it means invented pixels."""
     try:

@@ -1,23 +1,20 @@
 """OpenSlide: the reader of most formats, and the reference that the fast reader must match."""
 
 import logging
-import re
 import threading
 from pathlib import Path
 
 import numpy as np
 import openslide
-from PIL import Image
 
 from mil_engine.core.arrays import Pixels
 from mil_engine.core.errors import DamagedTileError
-from mil_engine.inputs.slides.base import GLASS, SlideFile, Tiles
+from mil_engine.inputs.slides.base import SlideFile, Tiles, on_glass
 from mil_engine.inputs.slides.levels import Level, true_downsample
 from mil_engine.inputs.slides.tiff import TiffSlide, TiffTiles
 
 log = logging.getLogger(__name__)
 
-PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff", "philips")
 ROUNDING = 3  # grey levels by which two sound decoders may differ
 MAX_REGION_PX = 4096
 
@@ -34,29 +31,35 @@ class RegionTiles(Tiles):
 
 
 class OpenSlideFile(SlideFile):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, tiff: TiffSlide | None = None) -> None:
+        """`tiff` is the same file in the fast reader, which also knows a level from a label."""
         self._path = path
         self._handle = openslide.OpenSlide(path)
         self._recovery = threading.Lock()
-        self._tiff: TiffSlide | None = None
+        self._tiff = tiff
         self._downsamples = self._handle.level_downsamples
         properties = self._handle.properties
         self._vendor = properties["openslide.vendor"]
-        self.origin = int(properties.get("openslide.bounds-x", 0)), int(properties.get("openslide.bounds-y", 0))
+        if self._vendor != "generic-tiff":  # QuPath's OpenSlide sets no bounds on those
+            self.origin = int(properties.get("openslide.bounds-x", 0)), int(properties.get("openslide.bounds-y", 0))
+        self._stored = {}
+        if tiff and self._vendor == "philips":  # OpenSlide gives its levels without their padding
+            self._stored = dict(enumerate(tiff.levels)) if len(tiff.levels) >= self._handle.level_count else {}
+        elif tiff:
+            sizes = self._handle.level_dimensions
+            listed = [level for level in tiff.levels if (level.width, level.height) in sizes]
+            self._stored = {sizes.index((level.width, level.height)): level for level in listed}
         self.levels = []
         for index, size in enumerate(self._handle.level_dimensions):
             tile_px = int(properties.get(f"openslide.level[{index}].tile-width", 0))
             downsample = true_downsample(self._handle.dimensions, size, tile_px, self._downsamples[index])
-            self.levels.append(Level(index, *size, downsample))
-        if self._vendor in PLAIN_TIFF_VENDORS:
-            self._tiff = TiffSlide(path)
+            if index in self._stored or not self._stored:
+                self.levels.append(Level(index, *size, downsample))
         self.mpp = self._stated_mpp()
 
     def _stated_mpp(self) -> tuple[float, float] | None:
         properties = self._handle.properties
-        if self._vendor == "aperio" and (found := re.fullmatch(r"\d*[.,]?\d+", properties.get("aperio.MPP", ""))):
-            return (float(found[0].replace(",", ".")),) * 2
-        if self._vendor == "generic-tiff" and self._tiff:
+        if self._tiff and (self._vendor == "generic-tiff" or (self._vendor == "aperio" and self._tiff.mpp)):
             return self._tiff.mpp
         x, y = properties.get("openslide.mpp-x"), properties.get("openslide.mpp-y")
         return (float(x), float(y or x)) if x else None
@@ -76,22 +79,21 @@ class OpenSlideFile(SlideFile):
                 except openslide.OpenSlideError as error:
                     raise DamagedTileError(str(error)) from error
                 self._handle = handle
-        glass = Image.new("RGB", image.size, (GLASS,) * 3)
-        glass.paste(image, mask=image)
-        return np.asarray(glass)
+        return on_glass(image)
 
     def tiles(self, level: Level, side: int) -> Tiles:
-        if self._tiff and len(self._tiff.levels) >= len(self.levels):
-            stored = self._tiff.levels[level.index]
-            if stored.width >= level.width and stored.height >= level.height and self._tiff.is_readable(stored):
-                fast = self._tiff.tiles(stored, side)
-                if self._agrees(fast, level):
-                    return fast
-                log.info("%s: the fast reader's pixels differ from OpenSlide's, so OpenSlide reads it", self._path)
+        stored = self._stored.get(level.index)
+        is_whole = stored and stored.width >= level.width and stored.height >= level.height
+        if self._tiff and stored and is_whole and (fast := self._tiff.stored_tiles(stored)):
+            if self._agrees(fast, level):
+                return fast
+            log.info("%s: the fast reader's pixels differ from OpenSlide's, so OpenSlide reads it", self._path)
         return RegionTiles(self, level, min(side, MAX_REGION_PX))
 
     def _agrees(self, fast: TiffTiles, level: Level) -> bool:
-        for column, row in {fast.fullest(), (fast.columns // 2, fast.rows // 2)}:
+        assert fast.byte_counts is not None
+        fullest = divmod(int(fast.byte_counts.argmax()), fast.columns)  # the likeliest to show tissue
+        for row, column in {fullest, (fast.rows // 2, fast.columns // 2)}:
             x, y = column * fast.width, row * fast.height
             width, height = min(fast.width, level.width - x), min(fast.height, level.height - y)
             if width <= 0 or height <= 0:

@@ -7,11 +7,15 @@ import openslide
 
 from mil_engine.core import limits
 from mil_engine.core.errors import InputError, UsageError, first_line
+from mil_engine.inputs.series import series_of
 from mil_engine.inputs.slides.base import SlideFile
 from mil_engine.inputs.slides.openslide_file import OpenSlideFile
-from mil_engine.inputs.slides.tiff import TiffSlide
+from mil_engine.inputs.slides.picture import PictureSlide
+from mil_engine.inputs.slides.tiff import TiffSlide, open_tiff
+from mil_engine.inputs.source import PICTURE_SUFFIXES, TIFF_SUFFIXES, UNREAD_SUFFIXES
 
 SQUARE_PIXEL_SLACK = 0.02
+PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff", "philips")
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class SlideOptions:
 
 
 def open_slide(path: Path) -> SlideFile:
+    if path.exists() and path.suffix.lower() in UNREAD_SUFFIXES:
+        raise InputError(f"passed over, as {path.suffix} files cannot be read; convert it to OME-TIFF or DICOM")
     if not path.is_file():
         raise InputError("no such file; check the path")
     try:
@@ -42,7 +48,10 @@ def open_slide(path: Path) -> SlideFile:
     except InputError:
         raise
     except Exception as error:  # parsers of a damaged file fail in any way
-        raise InputError(f"not a readable slide ({first_line(error)}); check that it was copied whole") from error
+        remedy = "check that it was copied whole"
+        if path.suffix.lower() == ".czi":
+            remedy += ", and if it is compressed with JPEG XR, which cannot be read, export it with zstd"
+        raise InputError(f"not a readable slide ({first_line(error)}); {remedy}") from error
     full = slide.levels[0]
     if max(full.width, full.height) > limits.SLIDE_SIDE_PX:
         slide.close()
@@ -51,30 +60,36 @@ def open_slide(path: Path) -> SlideFile:
 
 
 def _open(path: Path) -> SlideFile:
-    if path.suffix.lower() == ".dcm":
+    suffix = path.suffix.lower()
+    if series := series_of(path):
         from mil_engine.inputs.slides.dicom import DicomSlide
 
-        return DicomSlide(path)
-    if path.name.lower().endswith((".ome.tif", ".ome.tiff")):
-        return TiffSlide(path)  # OpenSlide would see only its finest level
-    try:
+        return DicomSlide(series)
+    if suffix in PICTURE_SUFFIXES:
+        return PictureSlide(path)
+    vendor = openslide.OpenSlide.detect_format(path)
+    if vendor not in PLAIN_TIFF_VENDORS and (vendor or suffix not in TIFF_SUFFIXES):
         return OpenSlideFile(path)
-    except openslide.OpenSlideError as error:
-        if "unsupported" not in str(error).lower() or path.suffix.lower() not in (".tif", ".tiff", ".svs", ".btf"):
-            raise
-        return TiffSlide(path)
+    tiff = open_tiff(path, vendor)
+    if not (vendor and isinstance(tiff, TiffSlide) and tiff.suits_openslide):
+        return tiff
+    try:
+        return OpenSlideFile(path, tiff)
+    except openslide.OpenSlideError:  # as for a codec that it lacks
+        return tiff
 
 
-def microns_per_pixel(slide: SlideFile, options: SlideOptions) -> float:
+def microns_per_pixel(slide: SlideFile, options: SlideOptions) -> tuple[float, bool]:
+    """And whether that is the user's word, and not the file's."""
     if options.force_mpp:
-        return options.force_mpp
+        return options.force_mpp, True
     low, high = limits.PLAUSIBLE_MPP
     if slide.mpp and all(low <= value <= high for value in slide.mpp):
         x, y = slide.mpp
         if abs(x / y - 1) > SQUARE_PIXEL_SLACK:
             raise InputError(f"its pixels are not square ({x:.4g} x {y:.4g} µm); if that is wrong, give --force-mpp")
-        return x
+        return x, False
     if options.mpp:
-        return options.mpp
+        return options.mpp, True
     stated = f"states an implausible {slide.mpp[0]:.3g} µm/px" if slide.mpp else "states no µm/px"
     raise InputError(f"the file {stated}; give the scanner's value with --mpp")

@@ -6,130 +6,120 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
+from PIL import Image
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
 
+from mil_engine.core import limits
 from mil_engine.core.arrays import Pixels
 from mil_engine.core.errors import DamagedTileError, InputError, first_line
-from mil_engine.inputs.slides.base import SlideFile, Tiles
+from mil_engine.inputs.slides.base import SlideFile, Tiles, on_glass
 from mil_engine.inputs.slides.jpeg import decode_jpeg, stream_head
 from mil_engine.inputs.slides.levels import Level, true_downsample
+from mil_engine.inputs.slides.planes import sharpest
+from mil_engine.inputs.slides.scenes import Retiled, SideBySide
+from mil_engine.inputs.slides.tiff_layout import NOT_RGB, Picture, Scene, find_scenes, is_described, size_of
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # what matters of it is raised below
 
-MICRONS_PER_UNIT = {2: 25_400.0, 3: 10_000.0, 4: 1_000.0, 5: 1.0}
+
+def _is_readable(picture: Picture) -> bool:
+    """Whether this reader knows its colours for certain."""
+    page = picture[0]
+    if len(picture) == 3:
+        return page.dtype == np.uint8 and page.samplesperpixel == 1 and page.photometric == PHOTOMETRIC.MINISBLACK
+    is_jpeg, is_apart = page.compression == COMPRESSION.JPEG, page.planarconfig == PLANARCONFIG.SEPARATE
+    is_rgb = page.photometric == PHOTOMETRIC.RGB or (page.photometric == PHOTOMETRIC.YCBCR and is_jpeg and not is_apart)
+    return page.dtype == np.uint8 and is_rgb and page.samplesperpixel in ((3,) if is_jpeg else (3, 4))
 
 
 class TiffTiles(Tiles):
-    """One TIFF page. A page in strips counts as tiles of the image's width."""
+    """One level. A page in strips counts as tiles of the image's width."""
 
-    def __init__(self, tiff: tifffile.TiffFile, lock: threading.Lock, page: tifffile.TiffPage, level: Level) -> None:
-        super().__init__(level, page.chunks[1], page.chunks[0])
-        self._file, self._lock, self._page = tiff.filehandle, lock, page
-        self._stored_columns = -(-page.imagewidth // self.width)
-        if len(page.dataoffsets) != len(page.databytecounts) or len(page.dataoffsets) != np.prod(page.chunked):
+    def __init__(self, lock: threading.Lock, picture: Picture, level: Level) -> None:
+        if not _is_readable(picture):
+            raise InputError(NOT_RGB)
+        self._lock, self._page = lock, (page := picture[0])
+        shape = (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, page.rowsperstrip)
+        super().__init__(level, *shape, limits.TILE_PIXELS if page.is_tiled else limits.STRIP_PIXELS)
+        count, apart = self.columns * self.rows, page.shaped[0]
+        if any(not len(each.dataoffsets) == len(each.databytecounts) == count * apart for each in picture):
             raise InputError("its table of tiles is damaged; copy the file again")
-        is_jpeg = page.is_tiled and page.compression == tifffile.COMPRESSION.JPEG
-        rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
-        self._jpeg_head = stream_head(page.jpegtables, rgb) if is_jpeg else None
+        self._parts = [(each, plane * count) for each in picture for plane in range(apart)]
+        self.byte_counts = np.reshape(page.databytecounts[:count], (self.rows, self.columns))
+        is_rgb = page.photometric == PHOTOMETRIC.RGB and len(self._parts) == 1
+        self._heads = [stream_head(each.jpegtables, is_rgb) for each, _ in self._parts]
 
-    def fullest(self) -> tuple[int, int]:
-        """(column, row) of the tile with the most bytes, which is the likeliest to show tissue."""
-        row, column = divmod(int(np.argmax(self._page.databytecounts)), self._stored_columns)
-        return column, row
-
-    def _stored(self, index: int) -> bytes:
+    def _stored(self, part: int, column: int, row: int) -> bytes:
+        page, first = self._parts[part]
+        index, file = first + row * self.columns + column, page.parent.filehandle
         with self._lock:
-            self._file.seek(self._page.dataoffsets[index])
-            return self._file.read(self._page.databytecounts[index])
+            file.seek(page.dataoffsets[index])
+            return file.read(page.databytecounts[index])
 
     def jpeg(self, column: int, row: int) -> bytes | None:
-        index = row * self._stored_columns + column
-        if self._jpeg_head is None or not self._page.databytecounts[index]:
+        page = self._page
+        if page.compression != COMPRESSION.JPEG or not page.is_tiled or len(self._parts) > 1:
             return None
-        return self._jpeg_head + self._stored(index)[2:]
+        return self._heads[0] + self._stored(0, column, row)[2:] if self.is_stored(column, row) else None
 
-    def decode(self, column: int, row: int) -> Pixels | None:
-        index = row * self._stored_columns + column
-        if not self._page.databytecounts[index]:
-            return None
-        if stream := self.jpeg(column, row):
-            return decode_jpeg(stream, self.width, self.height)
-        data = self._stored(index)
-        if self._page.compression == tifffile.COMPRESSION.JPEG:
-            head = stream_head(self._page.jpegtables, self._page.photometric == tifffile.PHOTOMETRIC.RGB)
-            return decode_jpeg(
-                head + data[2:], self.width, min(self.height, self._page.imagelength - row * self.height)
-            )
+    def _samples(self, part: int, column: int, row: int) -> Pixels:
+        (page, first), data = self._parts[part], self._stored(part, column, row)
+        if page.compression == COMPRESSION.JPEG:
+            height = self.height if page.is_tiled else min(self.height, page.imagelength - row * self.height)
+            return decode_jpeg(self._heads[part] + data[2:], self.width, height)
         try:
-            segment = self._page.decode(data, index)[0]
+            segment = page.decode(data, first + row * self.columns + column)[0]
         except Exception as error:  # each codec has an error class of its own
             raise DamagedTileError(first_line(error)) from error
         assert segment is not None
-        return np.ascontiguousarray(segment[0, ..., :3], np.uint8)
+        return np.ascontiguousarray(segment[0], np.uint8)
+
+    def decode(self, column: int, row: int) -> Pixels:
+        parts = [self._samples(part, column, row) for part in range(len(self._parts))]
+        pixels = parts[0] if len(parts) == 1 else np.dstack([part[..., 0] for part in parts])
+        has_alpha = pixels.shape[2] == 4 and any(self._page.extrasamples)
+        return on_glass(Image.fromarray(pixels)) if has_alpha else np.ascontiguousarray(pixels[..., :3])
+
+
+def _levels(pyramid: list[Picture]) -> list[Level]:
+    full, levels = size_of(pyramid[0][0]), []
+    for index, (page, *_) in enumerate(pyramid):
+        size = size_of(page)
+        stated = (full[0] / size[0] + full[1] / size[1]) / 2
+        levels.append(Level(index, *size, true_downsample(full, size, page.tilewidth, stated)))
+    return levels
 
 
 class TiffSlide(SlideFile):
-    """A TIFF pyramid of 8-bit RGB pages, kept in the main chain of pages or below the first."""
+    """One scene, in its sharpest focal plane."""
 
-    def __init__(self, path: Path) -> None:
-        self._tiff = tifffile.TiffFile(path, is_ndpi=False)
-        self._lock = threading.Lock()
-        try:
-            self._pages = self._pyramid()
-        except BaseException:
-            self.close()
-            raise
-        full = self._pages[0].imagewidth, self._pages[0].imagelength
-        self.levels = []
-        for index, page in enumerate(self._pages):
-            size = page.imagewidth, page.imagelength
-            stated = (full[0] / size[0] + full[1] / size[1]) / 2
-            self.levels.append(Level(index, *size, true_downsample(full, size, page.tilewidth, stated)))
-        self.mpp = self._stated_mpp()
+    def __init__(self, tiff: tifffile.TiffFile, lock: threading.Lock, scene: Scene) -> None:
+        self._tiff, self._lock, self._pyramid, self.mpp = tiff, lock, scene.planes[0], scene.mpp
+        is_grey = self._pyramid[0][0].photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+        self.suits_openslide = len(scene.planes) == 1 and not is_described(tiff) and not is_grey
+        if len(scene.planes) > 1:
+            chosen, self.note = sharpest([TiffTiles(lock, each[0], _levels(each)[0]) for each in scene.planes])
+            self._pyramid = scene.planes[chosen]
+        self.levels = _levels(self._pyramid)
 
-    def _pyramid(self) -> list[tifffile.TiffPage]:
-        pages = [page.aspage() for page in self._tiff.pages]
-        first = pages[0]
-        pages += [page.aspage() for page in first.pages or ()]
-        file = self._tiff.filehandle
-        file.seek(self._tiff.pages.next_page_offset or 0)
-        cut_off = any(file.read(self._tiff.tiff.offsetsize))
-        if cut_off or any(np.add(page.dataoffsets, page.databytecounts).max() > file.size for page in pages):
-            raise InputError("the file is cut off; copy it again")
-        pyramid = {first.imagewidth: first}
-        for page in pages:
-            # Labels and macro images are untiled, or differ in shape from the slide.
-            expected_height = page.imagewidth * first.imagelength / first.imagewidth
-            if page.is_tiled and abs(page.imagelength - expected_height) <= 2 * page.tilelength:
-                pyramid.setdefault(page.imagewidth, page)
-        return [pyramid[width] for width in sorted(pyramid, reverse=True) if width <= first.imagewidth]
+    def stored_tiles(self, level: Level) -> TiffTiles | None:
+        """None where only OpenSlide might read them."""
+        picture = self._pyramid[level.index]
+        return TiffTiles(self._lock, picture, level) if _is_readable(picture) else None
 
-    def _stated_mpp(self) -> tuple[float, float] | None:
-        page = self._pages[0]
-        if self._tiff.is_ome:
-            image = tifffile.xml2dict(page.description)["OME"]["Image"]
-            pixels = (image[0] if isinstance(image, list) else image)["Pixels"]
-            unit = {"nm": 1e-3, "µm": 1.0, "mm": 1e3}.get(pixels.get("PhysicalSizeXUnit", "µm"))
-            if unit and "PhysicalSizeX" in pixels and "PhysicalSizeY" in pixels:
-                return pixels["PhysicalSizeX"] * unit, pixels["PhysicalSizeY"] * unit
-        unit = MICRONS_PER_UNIT.get(page.resolutionunit)
-        x, y = page.resolution
-        return (unit / x, unit / y) if unit and x > 1 and y > 1 else None
-
-    def is_readable(self, level: Level) -> bool:
-        """Whether this reader knows the level's colours for certain."""
-        page = self._pages[level.index]
-        ycbcr_jpeg = page.photometric == tifffile.PHOTOMETRIC.YCBCR and page.compression == tifffile.COMPRESSION.JPEG
-        return (
-            page.dtype == np.uint8
-            and page.samplesperpixel == 3
-            and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
-            and (page.photometric == tifffile.PHOTOMETRIC.RGB or ycbcr_jpeg)
-        )
-
-    def tiles(self, level: Level, side: int) -> TiffTiles:
-        if not self.is_readable(level):
-            raise InputError("not an 8-bit RGB brightfield slide; export it as one from the scanner's software")
-        return TiffTiles(self._tiff, self._lock, self._pages[level.index], level)
+    def tiles(self, level: Level, side: int) -> Tiles:
+        tiles = TiffTiles(self._lock, self._pyramid[level.index], level)
+        return tiles if tiles.width * tiles.height <= limits.TILE_PIXELS else Retiled(level, [(0, level, tiles)])
 
     def close(self) -> None:
         self._tiff.close()
+
+
+def open_tiff(path: Path, vendor: str | None) -> SlideFile:
+    tiff, lock = tifffile.TiffFile(path, is_ndpi=False, _multifile=False), threading.Lock()
+    try:
+        scenes = [TiffSlide(tiff, lock, scene) for scene in find_scenes(tiff, vendor)]
+        return scenes[0] if len(scenes) == 1 else SideBySide(scenes)
+    except BaseException:
+        tiff.close()
+        raise

@@ -51,8 +51,12 @@ class PatchEncoder(nn.Module):
         return reduced
 
     def _maps_or_tokens(self, images: Tensor) -> Tensor:
+        found: Tensor
         if self.preset.architecture is None:
-            found: Tensor = self.body(pixel_values=images).last_hidden_state
+            outputs = self.body(pixel_values=images)
+            found = outputs.pooler_output if self.preset.pooling == "own" else outputs.last_hidden_state
+        elif self.preset.pooling == "own":
+            found = self.body(images)
         elif self.preset.arguments.get("features_only"):
             found = self.body(images)[-1]
         else:
@@ -68,6 +72,8 @@ class PatchEncoder(nn.Module):
             margin = (patches.shape[1] - crop) // 2
             images = images[:, :, margin : margin + crop, margin : margin + crop]
         found = self._maps_or_tokens(images.to(self.dtype)).float()
+        if found.ndim == 2:
+            return torch.flatten(found, 1)
         if found.ndim == 4:  # [B, C, H, W], or [B, H, W, C] from timm's Swin family
             return found.mean((1, 2) if str(getattr(self.body, "output_fmt", "")).endswith("NHWC") else (2, 3))
         patch_tokens = found[:, getattr(self.body, "num_prefix_tokens", 0) :]  # [B, tokens, D]

@@ -1,7 +1,7 @@
-"""The encoders known by name. Each row follows its model card."""
+"""The encoders known by name. Each row follows its model card, or how TRIDENT loads it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mil_engine.core.precision import Precision
 from mil_engine.model.recipe import Pooling, Resample
@@ -29,6 +29,14 @@ class Preset:
 
 _SWIGLU = {"mlp_layer": "SwiGLUPacked", "act_layer": "silu"}
 _NON_COMMERCIAL = "CC BY-NC-ND 4.0: non-commercial academic research only; gated"
+_H_OPTIMUS = Preset(
+    "bioptimus/H-optimus-0",
+    "vit_giant_patch14_reg4_dinov2",
+    "Apache 2.0; gated",
+    arguments={"img_size": 224},
+    mean=(0.707223, 0.578729, 0.703617),
+    std=(0.211883, 0.230117, 0.177517),
+)
 
 PRESETS = {
     "resnet50": Preset(
@@ -73,13 +81,17 @@ PRESETS = {
         {**_SWIGLU, "mlp_ratio": 5.3375, "init_values": 1e-5, "reg_tokens": 4, "global_pool": ""},
         resample="bicubic",
     ),
-    "h-optimus-0": Preset(
-        "bioptimus/H-optimus-0",
-        "vit_giant_patch14_reg4_dinov2",
-        "Apache 2.0; gated",
-        arguments={"img_size": 224},
-        mean=(0.707223, 0.578729, 0.703617),
-        std=(0.211883, 0.230117, 0.177517),
+    "virchow": Preset(
+        "paige-ai/Virchow",
+        "vit_huge_patch14_224",
+        "see its model card; gated",
+        "class_token+mean",
+        {**_SWIGLU, "mlp_ratio": 5.3375, "init_values": 1e-5, "global_pool": ""},
+        resample="bicubic",
     ),
+    "h-optimus-0": _H_OPTIMUS,
+    "h-optimus-1": replace(_H_OPTIMUS, hub_id="bioptimus/H-optimus-1", licence="see its model card; gated"),
     "phikon": Preset("owkin/phikon", None, "Owkin non-commercial licence"),
+    "phikon-v2": Preset("owkin/phikon-v2", None, "see its model card"),
+    "midnight": Preset("kaiko-ai/midnight", None, "see its model card", mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5)),
 }

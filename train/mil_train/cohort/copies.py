@@ -1,0 +1,43 @@
+"""One slide's content under two ids, or in both a model's training and its test."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from mil_engine.core.errors import CohortError
+from mil_train.cohort.matching import some
+from mil_train.cohort.slides import Slide
+from mil_train.cohort.store import BagStore
+
+log = logging.getLogger(__name__)
+
+
+def copies_together(slides: Sequence[Slide], store: BagStore) -> list[Slide]:
+    """With the patients of a slide and of its copy made one, so that no fold parts them."""
+    firsts: dict[str, Slide] = {}
+    patients = {slide.patient: slide.patient for slide in slides}
+    for slide in slides:
+        for first in {firsts.setdefault(mark, slide) for mark in store.moments[slide.source].marks} - {slide}:
+            both = f"{first.slide_id} and {slide.slide_id} are one slide"
+            if first.split != slide.split:
+                raise CohortError(f"{both}, in {first.split} and in {slide.split}; delete one of their rows")
+            if len({first.label, slide.label} - {None}) > 1:
+                raise CohortError(f"{both}, with two labels; delete one of their rows")
+            log.warning("%s, so they count as one patient's", both)
+            kept, dropped = patients[first.patient], patients[slide.patient]
+            patients = {name: kept if patient == dropped else patient for name, patient in patients.items()}
+    return [replace(slide, patient=patients[slide.patient]) for slide in slides]
+
+
+def unseen(slides: Sequence[Slide], store: BagStore, trained_on: Collection[str]) -> list[Slide]:
+    """Without the slides that a model learned from, and without those patients' other slides."""
+    if not trained_on:
+        log.warning("This model keeps no record of its training slides; make sure that none of them is in the sheet")
+    known = {slide.patient for slide in slides if not store.moments[slide.source].marks.isdisjoint(trained_on)}
+    if left_out := [slide.slide_id for slide in slides if slide.patient in known]:
+        if len(left_out) == len(slides):
+            raise CohortError("the model was trained on all of these slides, so they cannot test it; give others")
+        log.warning(
+            "Leaving out %d slides that the model was trained on, or their patients: %s", len(left_out), some(left_out)
+        )
+    return [slide for slide in slides if slide.patient not in known]
