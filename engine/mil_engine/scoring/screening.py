@@ -17,12 +17,13 @@ from mil_engine.scoring.stand_ins import DOUBTED, Donors, is_sure, probability_e
 FEWEST_PATCHES = 1000  # a smaller slide gains little, and its sample would say little
 FEWEST_RANKED, SHOWN_PATCHES = 64, 16
 FEWEST_SAMPLED, SAMPLED_SHARE = 96, 0.01
+GROWTH = 1.5  # from round to round
 SAMPLE_TILT = 2  # towards the higher ranks, where an error weighs more
 MISSED_BY = 2.0  # in log odds; a patch that was guessed nearer than this is no surprise
 FALSE_ALARMS = 0.01  # the share of audits that a sound screener may fail
 BURIED_BELOW, MOST_BURIED = 0.25, 0.2  # of the ranks of the cold patches, and of the hot patches
 FEWEST_BURIED = 8
-SCORE_SLACK, SLACK_A_ROUND = 1.5, 1.25
+SCORE_SLACK, SLACK_A_ROUND = 1.5, 1.15
 MOST_ENCODED = 0.75
 
 
@@ -151,10 +152,11 @@ class Shortcut:
         return bool(buried >= max(FEWEST_BURIED, MOST_BURIED * hot))
 
     def audit(self, number: int = 0) -> Audit:
-        """Encode the top ranks and a sample of the rest. Each round from 0 doubles both."""
+        """Encode the top ranks and a sample of the rest. Both grow with each round from 0."""
         count = len(self._order)
-        self._choose_top(max(FEWEST_RANKED, round(self._screening.share * count)) * 2**number)
-        return self._sample(max(FEWEST_SAMPLED, round(SAMPLED_SHARE * count), self._sampled.sum()))
+        self._choose_top(round(max(FEWEST_RANKED, self._screening.share * count) * GROWTH**number))
+        first = max(FEWEST_SAMPLED, SAMPLED_SHARE * count)
+        return self._sample(round((GROWTH - 1) * self._sampled.sum() if number else first))
 
     def run(self) -> Screened:
         """Round after round, until the answer is sure. Raises `NoShortcutError`."""

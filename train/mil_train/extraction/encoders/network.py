@@ -72,7 +72,7 @@ class PatchEncoder(nn.Module):
             margin = (patches.shape[1] - crop) // 2
             images = images[:, :, margin : margin + crop, margin : margin + crop]
         found = self._maps_or_tokens(images.to(self.dtype)).float()
-        if found.ndim == 2:
+        if self.preset.pooling == "own":
             return torch.flatten(found, 1)
         if found.ndim == 4:  # [B, C, H, W], or [B, H, W, C] from timm's Swin family
             return found.mean((1, 2) if str(getattr(self.body, "output_fmt", "")).endswith("NHWC") else (2, 3))
