@@ -58,6 +58,8 @@ def test_a_screened_slide_gets_the_exhaustive_answer_and_exact_hot_patches(folde
     assert exact[inside].all() == (label == "tumor")
     assert infer(folder, slide, tmp_path)["probabilities"] == fast["probabilities"]
     assert read_csv(table) == rows
+    tiles = json.loads(table.with_suffix(".geojson").read_text())["features"][: len(rows)]
+    assert [tile["properties"]["measurements"]["exact"] for tile in tiles] == exact.tolist()
 
 
 def test_a_lesion_that_only_the_finest_level_shows_is_found_by_the_audit(folder, tmp_path):

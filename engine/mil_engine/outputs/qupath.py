@@ -49,12 +49,15 @@ def geojson(shown: Shown) -> bytes:
     (left, top), (right, bottom) = coords.T, coords.T + layout.size
     rings = np.stack([left, top, right, top, right, bottom, left, bottom, left, top], axis=1).tolist()
     scores = "".join("," + json.dumps(f"score_{name}").replace("%", "%%") + ":%.5g" for name in names)
+    columns = [heads.attention, heads.patch_scores]
+    if shown.evidence.encoded is not None:
+        scores, columns = scores + ',"exact":%d', [*columns, shown.evidence.encoded.astype(np.float32)]
     # One format call a tile: building dictionaries for `json` takes several times as long.
     tile = (
         '{"type":"Feature","geometry":{"type":"Polygon","coordinates":[[[%d,%d],[%d,%d],[%d,%d],[%d,%d],[%d,%d]]]},'
         '"properties":{"objectType":"tile","measurements":{"attention":%.5g' + scores + "}}}"
     )
-    values = np.c_[heads.attention, heads.patch_scores].tolist()
+    values = np.column_stack(columns).tolist()
     features = [tile % (*ring, *row) for ring, row in zip(rings, values, strict=True)]
     for name, hot in zip(names, heads.patch_scores.T >= HOT, strict=True):
         if hot.any() and shown.evidence.exact[hot].all():  # a screened subtype is hot nearly everywhere

@@ -40,5 +40,6 @@ class Shown:
     @cached_property
     def heatmap(self) -> Image.Image:
         review = " (needs review)" if self.result.quality.needs_review else ""
-        title = f"Patch score for {self.drawn}. Label: {self.result.label}{review}"
+        estimated = "" if self.evidence.exact.all() else f" ({1 - self.evidence.exact.mean():.0%} estimated)"
+        title = f"Patch score for {self.drawn}{estimated}. Label: {self.result.label}{review}"
         return heatmap(self.canvas, self.layout, self.scores, title)

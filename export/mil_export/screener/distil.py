@@ -115,6 +115,6 @@ def distil(bundle: Bundle, ensemble: Ensemble, encoder: PatchEncoder, material: 
 def _require_enough(patches: int, fewest: int, purpose: str) -> None:
     if patches < fewest:
         raise NoScreenerError(
-            f"{patches:,} patches are too few {purpose}, which takes {fewest:,}; "
-            "give more --slides or, with a slow encoder, their --features"
+            f"{patches:,} patches are too few {purpose}, which takes {fewest:,}; give --slides of about "
+            f"{HELD_OUT_IN * FEWEST_PATCHES:,} patches or more in all and, with a slow encoder, their --features"
         )

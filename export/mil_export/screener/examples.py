@@ -82,8 +82,10 @@ class Gatherer:
         except InputError as error:
             log.warning("Not using %s: %s", self.stored[slide.slide_id].path, error)
             return None
-        is_its_own = not bag.origin or bag.origin.content == slide.content()
-        return bag if bag.recipe == self.recipe and is_its_own else None
+        if bag.recipe != self.recipe or (bag.origin and bag.origin.content != slide.content()):
+            log.warning("Not using %s: it is of another recipe or slide", self.stored[slide.slide_id].path)
+            return None
+        return bag
 
     def _of(self, slide: Source, pick: Pick, wanted: int, seconds: float) -> Examples:
         bag = self._stored(slide)

@@ -51,10 +51,9 @@ class PatchEncoder(nn.Module):
         return reduced
 
     def _maps_or_tokens(self, images: Tensor) -> Tensor:
-        found: Tensor
         if self.preset.architecture is None:
             outputs = self.body(pixel_values=images)
-            found = outputs.pooler_output if self.preset.pooling == "own" else outputs.last_hidden_state
+            found: Tensor = outputs.pooler_output if self.preset.pooling == "own" else outputs.last_hidden_state
         elif self.preset.pooling == "own":
             found = self.body(images)
         elif self.preset.arguments.get("features_only"):
