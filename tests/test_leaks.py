@@ -41,6 +41,8 @@ def test_a_split_in_a_sheet_without_a_header(tmp_path):
         ("train", lambda n: int(n <= 18)),
         ("part", lambda n: "TestSet" if n > 18 else "Dev"),
         ("fold1,fold2", lambda n: f"{split_of(n)},{split_of(24 - n)}"),
+        ("dataset", lambda n: ("training set", "validation set", "internal test", "external test")[n % 4]),
+        ("part", lambda n: "holdout" if n > 18 else "dev"),
         ("cohort", lambda n: "holdout" if n > 18 else "train"),
     ],
 )
@@ -71,6 +73,24 @@ def test_measures_and_categories_are_not_taken_for_patients(tmp_path):
         "age,sex,grade,scanned,size", lambda n: f"{50 + n // 2},{'mf'[n % 2]},{n % 4},2026-03-{n // 2 + 10},{n // 2}.5"
     )
     assert len(rows_of(tmp_path, lines)) == 24
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("subject_id", lambda n: f"01-02-{100 + n // 2}"),
+        ("subject_id", lambda n: f"101.{n // 2:03d}"),
+        ("patient_id,case_id", lambda n: f"{'' if n > 18 else n // 2},c{n // 2}"),
+        ("case_id", lambda n: f"TCGA-AB-{n // 2:04d}-0{n % 2}"),
+    ],
+)
+def test_other_ways_to_put_a_patient_on_both_sides(tmp_path, header, cells):
+    with pytest.raises(CohortError, match=r"both sides|two splits"):
+        rows_of(tmp_path, sheet(f"{header},split", lambda n: f"{cells(n)},{split_of(n)}"))
+
+
+def test_words_that_only_hold_train_or_test_are_no_split(tmp_path):
+    assert rows_of(tmp_path, sheet("strain,organ", lambda n: f"{n % 2},{('testis', 'intestine')[n % 2]}"))
 
 
 def test_the_patient_outranks_the_case(tmp_path):
@@ -130,7 +150,7 @@ def test_a_placeholder_or_a_second_spelling_must_be_explained(tmp_path, odd):
         (["-", "+", "++"], "-"),
         (["pN1", "pN0"], "pN0"),
         (["typical", "atypical"], None),
-        (["Grade II", "Grade III"], None),
+        (["Grade II", "Grade III", "GradeI"], None),
         (["HER2-", "HER2", "HER2+"], None),
         (["-1", "1"], None),
         (["micro", "macro"], None),

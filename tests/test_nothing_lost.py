@@ -102,6 +102,10 @@ def test_a_users_own_files_are_not_written_over(lab, scorer, tmp_path):
     slide = shutil.copy(lab.slide(12), tmp_path / "results.csv.svs")
     assert scorer.score(slide, tmp_path).slide_id == "results.csv~2"
     assert list(table(tmp_path)) == ["results.csv~2"]
+    (tmp_path / "slide_13").mkdir()
+    (tmp_path / "slide_13" / "report.html").write_text("mine")
+    assert scorer.score(lab.slide(13), tmp_path).slide_id == "slide_13~2"
+    assert (tmp_path / "slide_13" / "report.html").read_text() == "mine"
     for content in ("my,own\n1,2\n", (tmp_path / "results.csv").read_text().replace("scored_at", "scored_at,mine")):
         (tmp_path / "results.csv").write_text(content)
         assert "move it away" in cli("mil-infer", slide, "--model", lab.bundle, "--out", tmp_path, status=2).stderr
@@ -172,6 +176,6 @@ def test_one_slide_under_two_ids_is_one_patient_and_never_on_both_sides(tmp_path
     given, features = write_bags(tmp_path, test=4), tmp_path / "features"
     shutil.copy(features / "s0.npy", features / "s2.npy")
     assert "count as one patient's" in cli("mil-train", "baseline", *given, "--out", tmp_path / "a").stderr
-    shutil.copy(features / "s1.npy", features / "s25.npy")
+    np.save(features / "s25.npy", np.load(features / "s1.npy")[::-1].astype(np.float16))
     said = cli("mil-train", "baseline", *given, "--out", tmp_path / "b", status=1).stderr
     assert "s1 and s25 are one slide, in train and in test" in said

@@ -13,12 +13,13 @@ from PIL import Image
 
 from helpers import cli, pixels_of, read_csv, section_of
 from mil_engine import Runtime, Scorer, SlideOptions
+from mil_engine.core.errors import InputError
 from mil_engine.inputs.discover import find_slides, search, source_of
 from mil_engine.inputs.features.files import read_features
 from mil_engine.inputs.slides.slide import open_slide
 from synthetic import Lesion, draw_tissue, write_svs
 
-TISSUE = draw_tissue(0, 1024, 768)
+TISSUE, OTHER = draw_tissue(0, 1024, 768), draw_tissue(1, 1024, 768)
 TILED = {"tile": (128, 128), "photometric": "rgb", "metadata": None}
 AT_1_MPP = {"resolution": (10_000, 10_000), "resolutionunit": "CENTIMETER"}
 OME = {"PhysicalSizeX": 1.0, "PhysicalSizeY": 1.0}
@@ -136,6 +137,7 @@ def test_features_with_a_batch_axis(odd):
     [
         ((192, 256), {"description": "Aperio Image Library\nlabel 256x192"}),
         ((200, 200), {}),
+        ((192, 256), {"description": '{"name": "label"}'}),
         ((256, 256), {"subfiletype": 1}),
         ((100, 300), {"subfiletype": 9}),
     ],
@@ -161,6 +163,54 @@ def test_scenes_of_a_plain_tiff_lie_side_by_side_at_every_level(tmp_path):
         tiles = slide.tiles(level, 64)
         found = np.vstack([np.hstack([tiles.read(x, y) for x in range(tiles.columns)]) for y in range(tiles.rows)])
         assert np.array_equal(found[: level.height, : level.width], expected[::step, ::step])
+
+
+def reduced(picture, factor):
+    return np.asarray(Image.fromarray(picture).reduce(factor))
+
+
+@pytest.mark.parametrize(
+    ("second", "page", "note", "doubted"),
+    [
+        (reduced(TISSUE, 5), AT_1_MPP, "", False),
+        (reduced(TISSUE, 2), {}, "", False),
+        (np.asarray(Image.fromarray(reduced(TISSUE, 4)).resize((1024, 768))), AT_1_MPP, "focal plane 1 of 2", False),
+        (OTHER, AT_1_MPP, "2 scenes", False),
+        (OTHER[192:576, 256:768], AT_1_MPP, "2 scenes", False),
+        (OTHER[:700], AT_1_MPP | {"tile": None}, "2 scenes", False),
+        (OTHER[:700], {}, "", True),
+        (OTHER[:200, :200], AT_1_MPP, "", True),
+    ],
+    ids=["fivefold", "half", "plane", "scene", "half-size scene", "strips", "no scale", "scene or label"],
+)
+def test_a_second_page_is_told_by_its_content_or_doubted(tmp_path, second, page, note, doubted):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as tiff:
+        tiff.write(TISSUE, **TILED, **AT_1_MPP)
+        tiff.write(second, **TILED | page)
+    slide = open_slide(tmp_path / "a.tif")
+    assert (slide.note[: len(note) or None], bool(slide.doubts)) == (note, doubted)
+
+
+@pytest.mark.parametrize(
+    ("described", "said"),
+    [
+        (OME | {"Name": "Macro met"}, "2 scenes"),
+        (OME | {"Name": "a.vsi - label"}, "was not scored"),
+        ({}, "was not scored"),
+        ({"PhysicalSizeX": 2.0, "PhysicalSizeY": 2.0}, "scenes differ"),
+    ],
+)
+def test_no_second_ome_image_is_dropped_in_silence(scorer, tmp_path, described, said):
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as tiff:
+        tiff.write(TISSUE, **TILED | {"metadata": dict(OME)})
+        tiff.write(OTHER[:700], **TILED | {"metadata": described})
+    assert said in scorer.score(tmp_path / "a.ome.tif").summary()
+
+
+def test_a_stack_of_different_pictures_is_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.stack([TISSUE, OTHER]), imagej=True, metadata={"axes": "ZYXS"})
+    with pytest.raises(InputError, match="not focal planes"):
+        open_slide(tmp_path / "a.tif")
 
 
 def test_the_sharpest_plane_need_not_be_the_middle_one_and_channels_go_by_name(tmp_path):
@@ -221,6 +271,14 @@ def test_loose_dicom_series_keep_their_ids_as_files_arrive(write_dicom, tmp_path
     write_dicom(tmp_path / "1.2.840.5", TISSUE, 1)
     (tmp_path / "README").write_text("no slide")
     assert {slide.slide_id: len(slide.files()) for slide in find_slides([tmp_path])} == {"m": 2, "1.2.840.5": 1}
+
+
+@pytest.mark.parametrize("second", [OTHER, OTHER[:512, :512]], ids=["same size", "smaller"])
+def test_two_scans_in_one_dicom_series_are_refused(write_dicom, scorer, tmp_path, second):
+    uid = pydicom.uid.generate_uid()
+    for name, picture in (("a", TISSUE), ("b", second)):
+        write_dicom(tmp_path / f"{name}.dcm", picture, 1, SeriesInstanceUID=uid)
+    assert "several scans" in scorer.score(tmp_path).message
 
 
 def test_an_unreadable_czi_names_jpeg_xr(scorer, tmp_path):

@@ -22,7 +22,7 @@ from mil_engine.inputs.features.files import read_features
 from mil_engine.inputs.slides.levels import Level, true_downsample
 from mil_engine.inputs.slides.openslide_file import RegionTiles
 from mil_engine.inputs.slides.slide import open_slide
-from mil_engine.inputs.slides.tiff import TiffTiles
+from mil_engine.inputs.slides.tiff_tiles import TiffTiles
 from mil_engine.patching.geometry import lay_grid
 from mil_engine.patching.patches import Patches
 from mil_engine.patching.reader import read_batches

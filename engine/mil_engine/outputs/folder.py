@@ -28,6 +28,7 @@ def _in_pixels(layout: Layout | None) -> bool:
 
 
 OME_TIFF = "heatmap.ome.tif"
+STAGING = ".*.partial"  # left by a writer that was killed
 # Each file, what makes it from a `Shown`, and for which layouts. The makers are imported late, behind the first patch.
 OUTPUTS: dict[str, tuple[str, Callable[[Layout | None], bool]]] = {
     "patches.csv": ("patch_table:patches_csv", _always),
@@ -70,7 +71,8 @@ class Output:
             folder, result = self.folder / slide_id, self.stored(slide_id)
             if not result:
                 is_taken = slide_id.casefold() == TABLE or folder.is_file() or (folder / RESULT_FILE).exists()
-                return STRANGER if is_taken else None
+                has_users_files = any((folder / name).exists() for name in OUTPUTS) and not any(folder.glob(STAGING))
+                return STRANGER if is_taken or has_users_files else None
             if result.format_version > 1:
                 return Holder(result.content_hash, result.source, result.status != "error")
             if result.input_hash == reading.stamp(result.backend, result.precision) or result.status == "error":
@@ -104,7 +106,7 @@ class Output:
         """Nothing is touched until all is on disk. Files that are not ours stay."""
         folder = self.folder / result.slide_id
         folder.mkdir(exist_ok=True)
-        for stale in folder.glob(".*.partial"):
+        for stale in folder.glob(STAGING):
             shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
         staging = temporary_name(folder / RESULT_FILE)
         try:

@@ -95,7 +95,7 @@ def open_section(
         tissue,
         patches,
         stain,
-        tissue.doubts(grid, recipe.patch_um),
+        [*slide.doubts, *tissue.doubts(grid, recipe.patch_um)],
     )
 
 

@@ -38,7 +38,7 @@ HELD_OUT_IN = 4
 FIT_SLIDES, FIT_PATCHES, FEWEST_TO_FIT = 120, 40_000, 2000
 TRIAL_SLIDES, TRIAL_PATCHES = 30, 90_000
 # With the rest of export, these stay under 15 minutes.
-GATHER_FIT_S, GATHER_TRIAL_S, FIT_S = 270, 180, 220
+GATHER_FIT_S, GATHER_TRIAL_S, FIT_S = 240, 160, 200
 
 Stage = Callable[[str], AbstractContextManager[Progress]]
 """Shows the progress of a stage with that title."""

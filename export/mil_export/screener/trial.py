@@ -1,5 +1,6 @@
 """Trying the whole shortcut against encoding everything, and settling how much it encodes."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from mil_engine.scoring.stand_ins import TOLERANCE
 SHARES = (0.02, 0.04, 0.08, 0.16)
 USUAL_PATCHES = 3000
 MOST_ENCODED = 0.5
+SHARE_S, FEWEST_TRIED = 30, 8  # for slow heads: the time for a share, and the slides that are tried in any case
 LEAST_MISSES, MOST_MISSES = 0.003, 0.01  # or a screener that is blind on every slide would set its own standard
 LEAST_SCORE_ERROR = 0.1
 
@@ -78,8 +80,12 @@ def _audited(slides: Sequence[TrialSlide], heads: Heads, manifest: Manifest, px:
 
 
 def _trial(slides: Sequence[TrialSlide], heads: Heads, manifest: Manifest) -> Trial:
-    calibration, same, errors, shares = manifest.calibration, 0, [], []
+    calibration, same, shares = manifest.calibration, 0, []
+    errors: list[float] = []
+    deadline = time.monotonic() + SHARE_S
     for slide in slides:
+        if len(errors) >= FEWEST_TRIED and time.monotonic() > deadline:
+            break
         whole, screened = heads.run(slide.features), slide.screened(heads, manifest)
         truth, found = (
             calibration.probabilities(each.bag_logits[0]) for each in (whole, screened.judged if screened else whole)
@@ -88,7 +94,7 @@ def _trial(slides: Sequence[TrialSlide], heads: Heads, manifest: Manifest) -> Tr
         errors.append(np.abs(found - truth).max())
         cold = ~(manifest.task.has_negative & (whole.patch_scores.max(axis=1) >= HOT))
         shares.append(screened.exact[cold].mean() if screened else 1)
-    return Trial(slides=len(slides), same_labels=same, probability_error=max(errors), encoded_share=np.mean(shares))
+    return Trial(slides=len(errors), same_labels=same, probability_error=max(errors), encoded_share=np.mean(shares))
 
 
 def failure(trial: Trial) -> str:
@@ -103,10 +109,10 @@ def failure(trial: Trial) -> str:
 
 
 def settle(slides: Sequence[TrialSlide], heads: Heads, manifest: Manifest, px: int) -> Screening:
-    """The smallest share that passes, or else the largest, with its failed trial."""
+    """The smallest share that passes, or else the last that was worth trying, with its failed trial."""
     for share in SHARES:
         screening = _audited(slides, heads, manifest, px, share)
         trial = _trial(slides, heads, manifest.model_copy(update={"screening": screening}))
-        if not failure(trial):
+        if not failure(trial) or trial.encoded_share > MOST_ENCODED:
             break
     return screening.model_copy(update={"trial": trial})

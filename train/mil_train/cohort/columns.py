@@ -21,8 +21,13 @@ SPLITS: dict[str, Split] = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-MEASURE = re.compile(r"-?\d+[.,]\d*[1-9]\d*|\d{1,4}([-/.])\d\d?\1\d{1,4}.*")  # a fraction or a date
-FEWEST_PATIENTS, MOST_SLIDES_EACH, MOST_CASES_EACH = 5, 12, 2.5  # the last two are means
+SPLIT_WORD = re.compile(r"(?<![a-z])((train|test)(ing)?|h[oe]ld.?out|validation)(set)?(?![a-z])")
+SPLIT_FLAG = re.compile(r"(is|in|for)?((train|test)(ing)?|h[oe]ldout)(set)?")
+MOST_SPLIT_VALUES = 12
+MEASURE = re.compile(r"-?\d+[.,]\d\d?|\d{4}-\d\d-\d\d.*|\d\d?([/.-])\d\d?\1(19|20)\d\d|\d\d?/\d\d?/\d\d")  # or a date
+MEASURE_HEADER = re.compile(r"^age|(age|mm|cm|days|months|years)$")
+FEWEST_PATIENTS, MOST_SLIDES_EACH, MOST_CASES_EACH = 5, 20, 4  # the last two are means
+TCGA_PATIENT = re.compile(r"TCGA-\w\w-\w{4}(?=-|$)", re.IGNORECASE)
 
 
 def key(text: str) -> str:
@@ -31,7 +36,9 @@ def key(text: str) -> str:
 
 
 def patient_key(text: str) -> str:
-    """Spreadsheets turn `017` into `17` or `17.0`."""
+    """Spreadsheets turn `017` into `17` or `17.0`. A TCGA barcode starts with its patient."""
+    if barcode := TCGA_PATIENT.match(text):
+        return key(barcode[0])
     return re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", key(text))
 
 
@@ -62,23 +69,27 @@ def label_column(table: Table, given: str | None, taken: Collection[int | None])
     return others[0] if found is None else found
 
 
+def _may_mark_tests(table: Table, at: int, cells: list[str]) -> bool:
+    values = set(map(key, cells))
+    return len(values) <= MOST_SPLIT_VALUES and bool(
+        SPLIT_FLAG.fullmatch(table.header[at]) or any(map(SPLIT_WORD.search, values))
+    )
+
+
 def split_column(table: Table, given: str | None, taken: Collection[int | None]) -> int | None:
     if given is not None:
         return named_column(table, given, ())
     found = {at for at in [table.column(SPLIT_HEADERS)] if at is not None}
-    for at, cells in _others(table, {*taken, *found}).items():
+    others = _others(table, {*taken, *found})
+    for at, cells in others.items():
         splits = [SPLITS.get(key(cell)) for cell in cells]
         if {"train", "test"} & {*splits} and 2 * splits.count(None) <= len(splits):
             found.add(at)
-        elif (
-            not found
-            and len({*cells}) <= 3
-            and re.search("train|test", " ".join([table.header[at], *{*cells}]).lower())
-        ):
-            raise CohortError(
-                f"{table.path}: the column {column_name(table, at)} may mark the test slides; write train, val or "
-                "test in it and give --split-column, or rule it out with --split-column ''"
-            )
+    if not found and (unclear := [at for at, cells in others.items() if _may_mark_tests(table, at, cells)]):
+        raise CohortError(
+            f"{table.path}: the column {column_name(table, unclear[0])} may mark the test slides; write train, val or "
+            "test in it and give --split-column, or rule it out with --split-column ''"
+        )
     if len(found) > 1:
         names = " and ".join(column_name(table, at) for at in sorted(found))
         raise CohortError(f"{table.path}: the columns {names} could each be the split; give --split-column")
@@ -87,17 +98,19 @@ def split_column(table: Table, given: str | None, taken: Collection[int | None])
 
 def possible_patients(table: Table, slide: int, case: int | None, taken: Collection[int | None]) -> list[int]:
     """Unused columns that sort the slides, or whole cases, into many small groups."""
-    if case is not None and table.column(PATIENT_HEADERS) == case:
-        return []
-    found = []
-    for at, cells in _others(table, taken).items():
+    found, others = [], _others(table, taken)
+    if case is not None and table.column(PATIENT_HEADERS) == case:  # the case may tell where that is blank
+        cases = table.column(CASE_HEADERS[len(PATIENT_HEADERS) :])
+        return [cases] if cases in others and not all(row[case] for _, row in table.rows) else []
+    for at, cells in others.items():
         members = defaultdict(set)
         for _, row in table.rows:
             if row[at]:
                 members[patient_key(row[at])].add(row[slide if case is None else case])
         count = sum(map(len, members.values()))
-        is_measure = table.header[at].startswith("age") or all(map(MEASURE.fullmatch, cells))
-        divides = count == len(set().union(*members.values())) and 2 * len(cells) > len(table.rows)
+        are_whole = all(patient_key(cell).isdigit() for cell in cells)
+        is_measure = MEASURE_HEADER.search(table.header[at]) or (not are_whole and any(map(MEASURE.fullmatch, cells)))
+        divides = count == len(set().union(*members.values())) and 5 * len(cells) > len(table.rows)
         most = (MOST_SLIDES_EACH if case is None else MOST_CASES_EACH) * len(members)
         is_category = max(map(len, members.values())) > max(2, count / 3) or members.keys() <= SPLITS.keys()
         if (

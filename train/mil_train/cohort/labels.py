@@ -34,7 +34,10 @@ def _is_respelt(one: str, other: str) -> bool:
     word, longer = differing[0]
     places = [*range(1, len(longer) - 1), *[len(longer) - 1] * longer.endswith("s")]
     return (
-        len(word) >= SHORTEST_WORD and longer.isalpha() and any(longer[:at] + longer[at + 1 :] == word for at in places)
+        len(word) >= SHORTEST_WORD
+        and longer.isalpha()
+        and not longer.endswith("ii")
+        and any(longer[:at] + longer[at + 1 :] == word for at in places)
     )
 
 

@@ -13,6 +13,7 @@ from mil_train.cohort.columns import (
     LABEL_HEADERS,
     SLIDE_HEADERS,
     SPLITS,
+    TCGA_PATIENT,
     Split,
     column_name,
     key,
@@ -24,8 +25,6 @@ from mil_train.cohort.columns import (
 )
 from mil_train.cohort.labels import cell_value, meanings
 from mil_train.cohort.table import Table, read_table
-
-TCGA_PATIENT = re.compile(r"TCGA-\w\w-\w{4}(?=-|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ def _rows(path: Path, sheets: Sheets, *, labelled: bool, by_patient: bool = Fals
     known = [*SLIDE_HEADERS, *CASE_HEADERS, *LABEL_HEADERS, "split", "train_label", *given]
     table = read_table(path, known if labelled else [*known, "val", "test"], sheets.tab if labelled else None)
     is_ragged = table.has_header and table.column(["train"]) is not None
-    if is_ragged and not (labelled and table.column(LABEL_HEADERS) is not None):
+    if is_ragged and not (labelled and table.column((*LABEL_HEADERS, sheets.label_column or "label")) is not None):
         rows = list(_ragged_rows(table))
     else:
         rows = list(_table_rows(table, sheets, labelled, by_patient))
@@ -190,8 +189,13 @@ def _by_patient(rows: list[Row]) -> list[Row]:
     return [replace(row, split=decided.get(patient_key(row.case_id), row).split) for row in rows]
 
 
-def _require_splits(rows: list[Row]) -> None:
+def _require_splits(rows: list[Row], sheets: Sheets) -> None:
     """A slide that was meant for the test must not train by default."""
+    folders = {SPLITS.get(folder) for row in rows for folder in path_parts(key(row.path))[:-1]}
+    if {"train", "test"} <= folders and sheets.split_column is None and not any(row.split for row in rows):
+        raise CohortError(
+            f"{sheets.labels}: its paths name train and test folders; add a split column, or give --split-column ''"
+        )
     if any(row.split for row in rows) and (blank := next((row for row in rows if row.label and not row.split), None)):
         raise CohortError(
             f"{blank.where}: {blank.slide_id} has a label and, unlike other rows, no split; write train, val or test"
@@ -208,7 +212,7 @@ def _require_patients_named(rows: list[Row]) -> None:
             if not is_one_case and (first.split != row.split or not row.split):
                 raise CohortError(
                     f"the column {column} may be the patient, and {cell} ({first.where}; {row.where}) would be on "
-                    f"both sides of a split; give --case-column {column}, another column, or '' for none"
+                    f"both sides of a split; name the patient's column with --case-column, or '' if none is"
                 )
 
 
@@ -233,6 +237,6 @@ def read_sheets(sheets: Sheets) -> list[Row]:
     if not slides:
         raise CohortError(f"{sheets.labels}: no slides in the sheet")
     rows = _by_patient(list(slides.values()))
-    _require_splits(rows)
+    _require_splits(rows, sheets)
     _require_patients_named(rows)
     return rows

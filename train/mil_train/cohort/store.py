@@ -1,6 +1,5 @@
 """Bags on demand: kept in memory up to a budget, and streamed from disk beyond it."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from mil_engine.core.arrays import Floats
 from mil_engine.core.errors import InputError, ModelError
+from mil_engine.core.storage import digest
 from mil_engine.core.threads import ordered_map
 from mil_engine.inputs.features.bag import Bag
 from mil_engine.inputs.features.files import read_features
@@ -19,7 +19,7 @@ from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.model.task import FeatureSummary
 from mil_train.cohort.slides import Slide
 
-MARKED_ROWS = 1000
+MARKED_COLUMNS = 128
 MIN_SD = 0.1  # of the median sd, or a feature that is all but constant would magnify rounding noise
 # Slides are flagged beyond this multiple of the training slides' 99th percentile, and never below the floor.
 DISTANCE_MARGIN, DISTANCE_FLOOR = 1.25, 0.5
@@ -38,7 +38,10 @@ class Moments:
 
 
 def _marks(bag: Bag) -> frozenset[str]:
-    of_features = hashlib.sha256(bag.features[:: -(-len(bag.features) // MARKED_ROWS)].tobytes()).hexdigest()
+    """That of the features survives half precision and another order of the rows."""
+    with np.errstate(over="ignore"):
+        halved = bag.features[:, :: -(-bag.features.shape[1] // MARKED_COLUMNS)].astype(np.float16)
+    of_features = digest(halved.view(np.uint16).sum(axis=0, dtype=np.int64).tolist())
     return frozenset(mark[:16] for mark in (of_features, *([bag.origin.content] if bag.origin else [])))
 
 

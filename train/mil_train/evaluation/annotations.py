@@ -60,8 +60,8 @@ def _xml(path: Path) -> Iterator[Outline]:
     root = ElementTree.parse(path).getroot()
     if root.tag == "ASAP_Annotations" or root.find(".//Coordinate") is not None:
         return _asap(root)
-    if root.tag != "Annotations":
-        raise ValueError(f"its root is {root.tag}")
+    if root.tag != "Annotations" or any(layer.find("Regions") is None for layer in root):
+        raise ValueError(f"its root is {root.tag}, with no regions")
     return _imagescope(root)
 
 
@@ -77,7 +77,11 @@ def _qupath(path: Path, origin: tuple[int, int], known: Collection[str]) -> Iter
             name = kind if isinstance(kind, str) else ": ".join(kind.get("names") or [kind["name"] or "unclassified"])
             base = name.partition(":")[0]  # of a derived class, such as "Tumor: Positive"
             outline = shapely.transform(shape(feature["geometry"]), lambda points: points + origin)
+            if outline.geom_type == "LineString" and outline.is_closed:
+                outline = shapely.Polygon(outline)
             yield base if key(name) not in known and key(base) in known else name, outline
+        else:
+            yield "detection", shapely.Point()
 
 
 def read_lesions(
@@ -101,7 +105,9 @@ def read_lesions(
         raise CohortError(f"{path}: a coordinate is infinite or not a number; export it again")
     areas = [(group, outline) for group, outline in outlines if shapely.get_dimensions(outline) == 2]
     if outlines and not areas:
-        raise CohortError(f"{path}: it holds only points and lines; outline the lesions, or take the file away")
+        raise CohortError(
+            f"{path}: it holds only points, lines or detections; outline the lesions, or take the file away"
+        )
     if unknown := {group for group, _ in areas if key(group) not in {*lesions, *cut_outs}}:
         raise CohortError(f"{path}: unknown group {', '.join(sorted(unknown))}; give --lesion-group or --normal-group")
 
@@ -129,7 +135,10 @@ class Annotations:
     normal_groups: tuple[str, ...] = ()
 
     def files(self) -> dict[str, Path]:
-        found = {key(strip_suffixes(path.stem)): path for path in walk(self.folder, (".xml", ".geojson", ".json"))}
+        found: dict[str, Path] = {}
+        for path in walk(self.folder, (".xml", ".geojson", ".json")):
+            if (first := found.setdefault(key(strip_suffixes(path.stem)), path)) != path:
+                raise CohortError(f"{first} and {path} are for one id; name each after its features, or delete one")
         if not found:
             raise CohortError(f"{self.folder}: no .xml or .geojson annotations there; check the path")
         return found

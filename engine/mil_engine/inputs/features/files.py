@@ -129,14 +129,14 @@ def _layout(coords: NDArray[np.float64], size: float | None) -> Layout:
     return Layout(whole, round(size))
 
 
-def _clam_patches(path: Path) -> tuple[int, float] | None:
-    """CLAM keeps the size in a sibling folder. Returns it in pixels of the level that was read, and of level 0."""
+def _clam_patch_size(path: Path) -> float | None:
+    """CLAM keeps the size in a sibling folder, in pixels of the level it read. This is in those of level 0."""
     sibling = path.parent.parent / "patches" / f"{path.stem}.h5"
     if not sibling.is_file():
         return None
     with h5py.File(sibling, locking=False) as file:
         size, downsample = file["coords"].attrs["patch_size"], file["coords"].attrs.get("downsample", 1)
-    return int(size), float(size * np.ravel(downsample)[0])
+    return float(size * np.ravel(downsample)[0])
 
 
 def _ours(file: h5py.File, features: Floats, recipe: Recipe) -> Bag:
@@ -175,11 +175,12 @@ def _peers(file: h5py.File, key: str, features: Floats, path: Path, mpp: float |
         layout = replace(_layout(coords / (mpp or 1), patch_um / (mpp or 1)), in_pixels=bool(mpp))
         patch_px = file.attrs.get("tile_size_px")
     else:
-        patch_px, size = _clam_patches(path) or (stated.get("patch_size"), None)
+        size = _clam_patch_size(path)
+        patch_px = size or stated.get("patch_size")
         layout = _layout(coords, stated.get("patch_size_level0") or size)
         if magnification := stated.get("target_magnification"):  # TRIDENT: 20x is a nominal 0.5 µm/px
             patch_um = stated["patch_size"] * 10 / magnification
-    peer = PeerRecipe(encoder=encoder, patch_um=patch_um and float(patch_um), patch_px=patch_px and int(patch_px))
+    peer = PeerRecipe(encoder=encoder, patch_um=patch_um and float(patch_um), patch_px=patch_px and round(patch_px))
     return Bag(features, replace(layout, mpp=mpp, mpp_assumed=bool(mpp)), peer=peer)
 
 

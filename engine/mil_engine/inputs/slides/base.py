@@ -12,6 +12,7 @@ from mil_engine.core.errors import InputError
 from mil_engine.inputs.slides.levels import Level
 
 GLASS = 255
+NOT_RGB = "not an 8-bit RGB brightfield slide; export it as one from the scanner's software"
 
 
 def on_glass(image: Image.Image) -> Pixels:
@@ -30,7 +31,7 @@ class Tiles(ABC):
     def __init__(self, level: Level, width: int, height: int, most_pixels: int = limits.TILE_PIXELS) -> None:
         if not 0 < width * height <= most_pixels:
             raise InputError(f"tiles of {width} x {height} px are outside the limit; convert it to a tiled pyramid")
-        self.width, self.height = width, height
+        self.level, self.width, self.height = level, width, height
         self.columns, self.rows = -(-level.width // width), -(-level.height // height)
 
     def is_stored(self, column: int, row: int) -> bool:
@@ -65,6 +66,7 @@ class SlideFile(ABC):
     levels: Sequence[Level]
     mpp: tuple[float, float] | None
     origin: tuple[int, int] = (0, 0)
+    doubts: Sequence[str] = ()
     note = ""
     """Which scenes or focal plane it shows, if the file has several."""
 

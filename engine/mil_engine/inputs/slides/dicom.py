@@ -15,11 +15,12 @@ from wsidicom.instance import ImageData
 
 from mil_engine.core.arrays import Pixels
 from mil_engine.core.errors import DamagedTileError, InputError, first_line
-from mil_engine.inputs.slides.base import SlideFile, Tiles
+from mil_engine.inputs.slides.base import NOT_RGB, SlideFile, Tiles
 from mil_engine.inputs.slides.jpeg import decode_jpeg, stream_head, without_jfif
 from mil_engine.inputs.slides.levels import Level, true_downsample
 from mil_engine.inputs.slides.planes import sharpest
-from mil_engine.inputs.slides.tiff_layout import NOT_RGB
+
+LEAST_STEP = 0.1  # between levels, in log µm/px
 
 
 def _decode_jpeg2000(stream: bytes, said_ycbcr: bool) -> Pixels:
@@ -73,7 +74,7 @@ def _require_whole(headers: Sequence[pydicom.Dataset]) -> None:
             raise InputError("a part of this DICOM series is missing; copy all of its files")
 
 
-def _files_by_level(series: Sequence[Path]) -> list[list[Path]]:
+def _files_by_level(series: Sequence[Path]) -> list[dict[Path, pydicom.Dataset]]:
     """Finest first, without the label and the overview."""
     headers = {path: pydicom.dcmread(path, stop_before_pixels=True) for path in series}
     scans = {path: header for path, header in headers.items() if "VOLUME" in header.get("ImageType", ())}
@@ -81,16 +82,26 @@ def _files_by_level(series: Sequence[Path]) -> list[list[Path]]:
         raise InputError("this DICOM series holds no whole-slide scan; copy all of its files")
     _require_whole(list(scans.values()))
     widths = sorted({header.TotalPixelMatrixColumns for header in scans.values()}, reverse=True)
-    return [[path for path, header in scans.items() if header.TotalPixelMatrixColumns == width] for width in widths]
+    return [{path: each for path, each in scans.items() if each.TotalPixelMatrixColumns == width} for width in widths]
+
+
+def _require_one_scan(stored: Sequence[WsiDicom], by_level: Sequence[dict[Path, pydicom.Dataset]]) -> None:
+    """Each level is coarser than the last, and its images differ in their focal planes."""
+    steps = np.diff(np.log([each.mpp.width for each in stored]))
+    for level, headers in zip(stored, by_level, strict=True):
+        images = {header.get("ConcatenationUID") or header.SOPInstanceUID for header in headers.values()}
+        planes = {z for each in level.levels[0].instances.values() for z in each.image_data.focal_planes}
+        if len(images) > len(planes) or len(level.pyramids) > 1 or (steps < LEAST_STEP).any():
+            raise InputError("this DICOM series holds several scans; put each in a series of its own")
 
 
 class DicomSlide(SlideFile):
     def __init__(self, series: Sequence[Path]) -> None:
+        by_level = _files_by_level(series)
         with ExitStack() as opened:
             # Each by itself, since wsidicom takes only pyramids of powers of two.
-            stored = [opened.enter_context(WsiDicom.open(files)) for files in _files_by_level(series)]
-            if any(len(each.pyramids) > 1 for each in stored):
-                raise InputError("this DICOM series holds several scans; put each in a series of its own")
+            stored = [opened.enter_context(WsiDicom.open(list(files))) for files in by_level]
+            _require_one_scan(stored, by_level)
             self._images = [[one.image_data for one in each.levels[0].instances.values()] for each in stored]
             self.mpp = stored[0].mpp.width, stored[0].mpp.height
             sizes, self.levels = [(each.size.width, each.size.height) for each in stored], []

@@ -11,7 +11,8 @@ from mil_engine.core.arrays import Pixels
 from mil_engine.core.errors import DamagedTileError
 from mil_engine.inputs.slides.base import SlideFile, Tiles, on_glass
 from mil_engine.inputs.slides.levels import Level, true_downsample
-from mil_engine.inputs.slides.tiff import TiffSlide, TiffTiles
+from mil_engine.inputs.slides.tiff import TiffSlide
+from mil_engine.inputs.slides.tiff_tiles import TiffTiles
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class OpenSlideFile(SlideFile):
         self._path = path
         self._handle = openslide.OpenSlide(path)
         self._recovery = threading.Lock()
-        self._tiff = tiff
+        self._tiff, self.doubts = tiff, tiff.doubts if tiff else ()
         self._downsamples = self._handle.level_downsamples
         properties = self._handle.properties
         self._vendor = properties["openslide.vendor"]

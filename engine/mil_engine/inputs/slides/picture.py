@@ -6,9 +6,8 @@ from PIL import Image
 
 from mil_engine.core.arrays import Pixels
 from mil_engine.core.errors import InputError
-from mil_engine.inputs.slides.base import SlideFile, Tiles, on_glass
+from mil_engine.inputs.slides.base import NOT_RGB, SlideFile, Tiles, on_glass
 from mil_engine.inputs.slides.levels import Level
-from mil_engine.inputs.slides.tiff_layout import NOT_RGB
 
 TILE_PX = 512
 

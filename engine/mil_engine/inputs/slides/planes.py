@@ -20,14 +20,17 @@ def _detail(tiles: Tiles, places: Sequence[tuple[int, int]]) -> float:
     return total
 
 
+def likely_tissue(tiles: Tiles, count: int) -> list[tuple[int, int]]:
+    """(column, row) of some tiles. Tissue takes more bytes than glass."""
+    order = np.random.default_rng(0).permutation(tiles.rows * tiles.columns)
+    if tiles.byte_counts is not None:
+        order = order[np.argsort(tiles.byte_counts.ravel()[order] < tiles.byte_counts.mean(), kind="stable")]
+    return [(index % tiles.columns, index // tiles.columns) for index in order[:count].tolist()]
+
+
 def sharpest(planes: Sequence[Tiles]) -> tuple[int, str]:
     """Its index, and a note that names it."""
-    first = planes[0]
-    order = np.random.default_rng(0).permutation(first.rows * first.columns)
-    if first.byte_counts is not None:  # tissue takes more bytes than glass
-        order = order[np.argsort(first.byte_counts.ravel()[order] < first.byte_counts.mean(), kind="stable")]
-    count = max(1, SAMPLED_PIXELS // (first.width * first.height))
-    places = [(index % first.columns, index // first.columns) for index in order[:count].tolist()]
+    places = likely_tissue(planes[0], max(1, SAMPLED_PIXELS // (planes[0].width * planes[0].height)))
     details = [_detail(plane, places) for plane in planes]
     details[len(planes) // 2] *= MIDDLE_LEAD
     chosen = int(np.argmax(details))

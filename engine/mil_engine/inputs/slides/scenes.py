@@ -18,19 +18,19 @@ MPP_SLACK = 0.02
 
 
 class Retiled(Tiles):
-    """Squares cut from other tiles. Each part is (its left edge, its level, its tiles)."""
+    """Squares cut from other tiles. Each part is (its left edge, its tiles)."""
 
-    def __init__(self, level: Level, parts: Sequence[tuple[int, Level, Tiles]]) -> None:
+    def __init__(self, level: Level, parts: Sequence[tuple[int, Tiles]]) -> None:
         super().__init__(level, TILE_PX, TILE_PX)
         self._parts, self._lock = parts, threading.Lock()
-        largest = max(tiles.width * tiles.height for *_, tiles in parts)
+        largest = max(tiles.width * tiles.height for _, tiles in parts)
         self._read = lru_cache(max(2, HELD_PIXELS // largest))(Tiles.read)
 
     def decode(self, column: int, row: int) -> Pixels:
         square, top = np.full((TILE_PX, TILE_PX, 3), GLASS, np.uint8), row * TILE_PX
-        for edge, level, tiles in self._parts:
+        for edge, tiles in self._parts:
             left, width, height = column * TILE_PX - edge, tiles.width, tiles.height
-            right, bottom = min(left + TILE_PX, level.width), min(top + TILE_PX, level.height)
+            right, bottom = min(left + TILE_PX, tiles.level.width), min(top + TILE_PX, tiles.level.height)
             if max(left, 0) >= right or top >= bottom:
                 continue
             for y, x in product(
@@ -62,8 +62,7 @@ class SideBySide(SlideFile):
     def tiles(self, level: Level, side: int) -> Tiles:
         parts = []
         for scene, edge, levels in zip(self._scenes, self._edges, self._by_downsample, strict=True):
-            own = levels[level.downsample]
-            parts.append((round(edge / level.downsample), own, scene.tiles(own, side)))
+            parts.append((round(edge / level.downsample), scene.tiles(levels[level.downsample], side)))
         return Retiled(level, parts)
 
     def close(self) -> None:

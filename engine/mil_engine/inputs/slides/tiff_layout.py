@@ -1,24 +1,29 @@
 """Which of a TIFF's pages are scans, their focal planes and their levels, and which are labels and other pictures."""
 
 import re
+import threading
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import tifffile
 from tifffile import TiffPage
 
 from mil_engine.core.errors import InputError
+from mil_engine.inputs.slides.base import NOT_RGB
+from mil_engine.inputs.slides.levels import Level
+from mil_engine.inputs.slides.likeness import show_the_same
+from mil_engine.inputs.slides.scenes import MPP_SLACK
+from mil_engine.inputs.slides.tiff_tiles import Picture, TiffTiles, is_readable
 
 MICRONS_PER_UNIT = {2: 25_400.0, 3: 10_000.0, 4: 1_000.0, 5: 1.0}
 MICRONS_PER_NAME = {"nm": 1e-3, "mm": 1e3, **dict.fromkeys(("µm", "\\u00B5m", "um", "micron", "microns"), 1.0)}
 MOST_PRINT_DPI = 2400
-LARGEST_LABEL_PX = 2048
-OVERVIEW_FROM = 1.5  # times the µm/px of the finest scan
-NOT_A_SCAN = re.compile(r"^(slide )?(label|macro|overview|thumbnail)(?![a-z])", re.IGNORECASE | re.MULTILINE)
-NOT_RGB = "not an 8-bit RGB brightfield slide; export it as one from the scanner's software"
+LARGEST_MACRO_PX, LARGEST_LABEL_SHARE = 4096, 0.1  # the share is of the scan's pixels
+OVERVIEW_FROM = 7.5  # times the µm/px of the finest scan
+NOT_A_SCAN = re.compile(r'(?<![a-z])(label|macro|overview|thumbnail)([ _]?image)?(?=\s*$|"| ?\d)', re.I | re.M)
+OME_COLOURS = {-16776961: "r", 16711935: "g", 65535: "b"}
 
-Picture = tuple[TiffPage, ...]
-"""One page, or a page each for red, green and blue."""
 Pyramid = list[Picture]
 Mpp = tuple[float, float] | None
 
@@ -29,8 +34,22 @@ class Scene:
     mpp: Mpp
 
 
+Found = tuple[list[Scene], list[TiffPage]]
+"""The scenes, and the images that were left out though they may be scenes."""
+
+
 def size_of(page: TiffPage) -> tuple[int, int]:
     return page.imagewidth, page.imagelength
+
+
+def _has_label_size(page: TiffPage, scan: TiffPage) -> bool:
+    return max(size_of(page)) <= LARGEST_MACRO_PX and bool(
+        np.prod(size_of(page)) <= LARGEST_LABEL_SHARE * np.prod(size_of(scan))
+    )
+
+
+def _is_same_scale(one: Mpp, other: Mpp) -> bool:
+    return bool(one and other and abs(one[0] / other[0] - 1) <= MPP_SLACK)
 
 
 def _tagged_mpp(page: TiffPage, unit: float | None = None) -> Mpp:
@@ -65,74 +84,105 @@ def _planes(level: tifffile.TiffPageSeries, colours: list[int]) -> list[Picture]
 
 def _colour_order(pixels: dict[str, object]) -> list[int]:
     channels = pixels.get("Channel")
-    names = [str(each.get("Name", "")).lower() for each in channels] if isinstance(channels, list) else []
-    colours = ["red", "green", "blue"]
-    return list(map(names.index, colours)) if sorted(names) == sorted(colours) else [0, 1, 2]
+    listed = channels if isinstance(channels, list) else []
+    initials = [OME_COLOURS.get(each.get("Color"), str(each.get("Name", "?"))[:1].lower()) for each in listed]
+    return list(map(initials.index, "rgb")) if sorted(initials) == sorted("rgb") else [0, 1, 2]
 
 
-def _described_scenes(tiff: tifffile.TiffFile) -> list[Scene]:
+@dataclass(frozen=True, eq=False)
+class Listed:
+    series: tifffile.TiffPageSeries
+    pixels: dict[str, object]
+    """OME's description of it."""
+    mpp: Mpp
+
+    def scene(self) -> Scene:
+        by_level = (_planes(level, _colour_order(self.pixels)) for level in self.series.levels)
+        planes = [list(pyramid) for pyramid in zip(*by_level, strict=True)]
+        if not all(_look_alike(one[0], other[0], 1) for one, other in pairwise(planes)):
+            raise InputError("its stack holds different pictures, not focal planes; export each as a file of its own")
+        return Scene(planes, self.mpp)
+
+
+def _described_scenes(tiff: tifffile.TiffFile) -> Found:
     """The file says what its images are, and tifffile reads that."""
     images = tifffile.xml2dict(tiff.ome_metadata)["OME"]["Image"] if tiff.ome_metadata else []
     images = images if isinstance(images, list) else [images]
     unit = MICRONS_PER_NAME.get((tiff.imagej_metadata or {}).get("unit", ""))
     if images and len(images) != len(tiff.series):
         raise InputError("not all of its images are in this file; export it as one tiled OME-TIFF")
-    scans = []
-    for index, series in enumerate(tiff.series):
-        if len(tiff.series) == 1 or not NOT_A_SCAN.match(series.name):
-            pixels = images[index]["Pixels"] if images else {}
-            scans.append((series, pixels, _ome_mpp(pixels) or _tagged_mpp(series.keyframe, unit)))
+    described: list[dict[str, object]] = [each["Pixels"] for each in images] or [{} for _ in tiff.series]
+    listed = [
+        Listed(series, pixels, _ome_mpp(pixels) or _tagged_mpp(series.keyframe, unit))
+        for series, pixels in zip(tiff.series, described, strict=True)
+    ]
+    scans = [each for each in listed if len(listed) == 1 or not NOT_A_SCAN.search(each.series.name)]
     if not scans:
         raise InputError("it holds only a label or an overview; export the scan itself")
-    if stated := [mpp[0] for *_, mpp in scans if mpp]:
-        scans = [scan for scan in scans if scan[2] and scan[2][0] < OVERVIEW_FROM * min(stated)]
+    unsure = []
+    if stated := [each for each in scans if each.mpp]:
+        finest = min(stated, key=lambda each: each.mpp or ())
+        assert finest.mpp
+        unsure = [e for e in listed if (not e.mpp if e in scans else _is_same_scale(e.mpp, finest.mpp))]
+        unsure = [each for each in unsure if not _has_label_size(each.series.keyframe, finest.series.keyframe)]
+        scans = [each for each in stated if each.mpp and each.mpp[0] < OVERVIEW_FROM * finest.mpp[0]]
     elif len(scans) > 1:
         raise InputError("it holds several images and no µm/px, so a scan cannot be told from a label; export one")
-    return [
-        Scene(list(map(list, zip(*(_planes(each, _colour_order(pixels)) for each in series.levels), strict=True))), mpp)
-        for series, pixels, mpp in scans
-    ]
+    return [each.scene() for each in scans], [each.series.keyframe for each in unsure]
+
+
+def _look_alike(fine: Picture, coarse: Picture, downsample: float) -> bool:
+    if not (is_readable(fine) and is_readable(coarse)):
+        return False
+    lock = threading.Lock()
+    one, other = (TiffTiles(lock, each, Level(0, *size_of(each[0]), 1)) for each in (fine, coarse))
+    return show_the_same(one, other, downsample)
 
 
 def _is_level(page: TiffPage, pyramid: Pyramid, is_aperio: bool) -> bool:
-    """By its shape: writers of plain TIFF agree on nothing else, and tifffile knows only steps of 2, 3 and 4."""
-    full, last, size = (np.array(size_of(each)) for each in (pyramid[0][0], pyramid[-1][0], page))
+    """By its shape and then its content: writers of plain TIFF agree on little, and tifffile knows few steps."""
+    full, size = np.array(size_of(pyramid[0][0])), np.array(size_of(page))
     downsample = full.max() / size[full.argmax()]
-    if downsample <= 1 or any(size_of(page) == size_of(picture[0]) for picture in pyramid):
+    if not page.is_tiled or downsample <= 1 or any(size_of(page) == size_of(each[0]) for each in pyramid):
         return False
     if np.abs(size - full / downsample).max() <= 2:
-        step = last.max() / size.max()
-        return page.is_reduced or is_aperio or any(abs(step / usual - 1) < 0.02 for usual in (2, 3, 4, 8, 16, 32))
-    padding = size - full / 2 ** len(pyramid)
-    is_padded = not (np.r_[full, size] % page.tilewidth).any() and (padding >= 0).all()
-    could_be_label = len(pyramid) > 1 and size.max() <= LARGEST_LABEL_PX  # and so small a level saves no time
-    return bool(is_padded and not could_be_label and (padding < page.tilewidth).all() and page.is_reduced)
+        return page.is_reduced or is_aperio or _look_alike(pyramid[0], (page,), downsample)
+    padding = size - full / (downsample := 2 ** len(pyramid))
+    is_padded = not (size % page.tilewidth).any() and (padding >= 0).all() and (padding < page.tilewidth).all()
+    return bool(is_padded and _look_alike(pyramid[0], (page,), downsample))
 
 
-def _plain_scenes(pages: list[TiffPage], vendor: str | None) -> list[Scene]:
+def _plain_scenes(pages: list[TiffPage], vendor: str | None) -> Found:
     first, *others = pages
-    pyramids: list[Pyramid] = [[(first,)]]
+    mpp, is_aperio = _tagged_mpp(first), vendor == "aperio"
+    if vendor == "philips":
+        return [Scene([[(page,) for page in pages if page.is_tiled]], mpp)], []
+    scenes, unsure = [Scene([[(first,)]], mpp)], []
     for page in others:
-        if NOT_A_SCAN.search(page.description) or not (page.is_tiled or size_of(page) == size_of(first)):
+        if NOT_A_SCAN.search(f"{page.description}\n{page.tags.valueof('PageName', '')}"):
             continue
-        fitting = (each for each in pyramids if vendor == "philips" or _is_level(page, each, vendor == "aperio"))
-        if pyramid := next(fitting, None):
+        pyramids = (each for scene in scenes for each in scene.planes if _is_level(page, each, is_aperio))
+        same_size = (each for each in scenes if size_of(each.planes[0][0][0]) == size_of(page))
+        own = _tagged_mpp(page)
+        if pyramid := next(pyramids, None):
             pyramid.append((page,))
-        elif not page.is_reduced and (
-            size_of(page) == size_of(first) or (_tagged_mpp(page) and _tagged_mpp(page) == _tagged_mpp(first))
+            pyramid.sort(key=lambda picture: -picture[0].imagewidth)
+        elif scene := next(
+            (each for each in same_size if is_aperio or _look_alike(each.planes[0][0], (page,), 1)), None
         ):
-            if vendor != "aperio" or size_of(page) == size_of(first):
-                pyramids.append([(page,)])
-        elif page.imagewidth > first.imagewidth:
-            raise InputError("its first image is not its largest; export the scan alone, or as OME-TIFF")
-    for pyramid in pyramids:
-        pyramid.sort(key=lambda picture: -picture[0].imagewidth)
-    if vendor == "aperio":  # which stores focal planes in this way, and no scenes
-        return [Scene(pyramids, _tagged_mpp(first))]
-    return [Scene([pyramid], _tagged_mpp(first)) for pyramid in pyramids]
+            scene.planes.append([(page,)])
+        elif page.imagewidth > first.imagewidth and own and mpp and OVERVIEW_FROM * own[0] < mpp[0]:
+            raise InputError("its first image is only an overview; export the scan alone, or as OME-TIFF")
+        elif page.is_reduced or (is_aperio and not page.is_tiled):
+            continue
+        elif _is_same_scale(own, mpp) and not _has_label_size(page, first):
+            scenes.append(Scene([[(page,)]], mpp))
+        elif _is_same_scale(own, mpp) or not _has_label_size(page, first):
+            unsure.append(page)
+    return scenes, unsure
 
 
-def find_scenes(tiff: tifffile.TiffFile, vendor: str | None) -> list[Scene]:
+def find_scenes(tiff: tifffile.TiffFile, vendor: str | None) -> Found:
     """`vendor` is OpenSlide's name for the format."""
     pages = [page.aspage() for top in tiff.pages for page in (top, *(top.aspage().pages or ()))]
     file = tiff.filehandle

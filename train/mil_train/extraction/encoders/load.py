@@ -45,6 +45,8 @@ def load_encoder(choice: EncoderChoice, stored: Recipe | None = None) -> tuple[P
             else "check its name and the network"
         )
         raise ModelError(f"cannot download {name} ({first_line(error)}); {access}, or give --weights") from error
+    if not all(tensor.isfinite().all() for tensor in body.parameters()):
+        raise ModelError(f"{choice.weights or name}: its weights hold NaN or infinity; check the file")
     log.info("Encoder %s, licence: %s", name, preset.licence)
 
     robust = choice.recipe != "plain"
