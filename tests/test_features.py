@@ -150,6 +150,21 @@ def test_other_tools_features_mix_only_if_they_state_one_recipe(tmp_path, other)
             assert "encoder uni against ctranspath" in scorer.score(odd).message
 
 
+def test_tridents_encoder_and_clams_level_count_as_recipe(tmp_path):
+    for folder in ("h5_files", "patches"):
+        (tmp_path / folder).mkdir()
+    for name, downsample in (("a", 1), ("b", 4)):
+        write_h5(tmp_path / "patches" / f"{name}.h5", coords_attrs={"patch_size": 256, "downsample": [downsample] * 2})
+        write_h5(tmp_path / "h5_files" / f"{name}.h5")
+        with h5py.File(write_h5(tmp_path / f"{name}.h5"), "r+") as file:
+            file["features"].attrs["encoder"] = f"uni_v{downsample}"
+    for folder, said in (
+        (tmp_path / "h5_files", "patch_px 256 against 1024"),
+        (tmp_path, "encoder uni_v1 against uni_v4"),
+    ):
+        assert read(folder / "a.h5").peer.differences(read(folder / "b.h5").peer) == said
+
+
 def test_a_pickle_runs_nothing(tmp_path):
     class Payload:
         def __reduce__(self):

@@ -29,6 +29,14 @@ def test_a_file_that_is_not_the_encoders_is_refused(tmp_path, name, kind):
         load_encoder(EncoderChoice(name, weights=tmp_path / "w.pth"))
 
 
+def test_weights_that_hold_nan_are_refused(tmp_path):
+    tensors = timm.create_model("resnet18").state_dict()
+    tensors["conv1.weight"][0] = torch.nan
+    torch.save(tensors, tmp_path / "w.pth")
+    with pytest.raises(ModelError, match="NaN"):
+        load_encoder(EncoderChoice("resnet18", weights=tmp_path / "w.pth"))
+
+
 @pytest.mark.parametrize("name", ["test_vit3.r160_in1k", "test_convnext.r160_in1k"])
 def test_a_timm_model_gives_its_own_features(tmp_path, name):
     model = timm.create_model(name).eval()
