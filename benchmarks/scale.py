@@ -68,7 +68,7 @@ def dicom_search(dicom, folder, count):
 
 
 def slowest_stop(model, slide, folder):
-    """Ctrl-C at moments that cover every stage of a slide."""
+    """Ctrl-C at several moments in a slide's first 9 s."""
     times = []
     for moment in (1, 1.5, 2, 3, 4, 6, 9):
         with subprocess.Popen([INFER, slide, "--model", model, "--out", folder, "--redo"], **QUIET) as process:

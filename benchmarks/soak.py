@@ -112,6 +112,7 @@ def run(model, folder, slides, kills, seed):
         for each in stored
         if each.label and not (out / each.slide_id / "report.html").exists()
     ]
+    faults += [f"{path} was left behind" for path in out.glob("*/.*.partial")]
     return {
         "good": slides - len(bad),
         "bad": len(bad),

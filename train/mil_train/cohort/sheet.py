@@ -157,7 +157,8 @@ def _merge(rows: list[Row]) -> dict[str, Row]:
         first = merged.setdefault(key(row.slide_id), row)
         for name, what in (("label", "labels"), ("case_id", "patients"), ("split", "splits")):
             one, other = getattr(first, name), getattr(row, name)
-            if one and other and patient_key(one) != patient_key(other):
+            same = patient_key if name == "case_id" else key
+            if one and other and same(one) != same(other):
                 raise CohortError(
                     f"{row.slide_id} has two {what}: {one} ({first.where}) and {other} ({row.where}); keep one"
                 )
