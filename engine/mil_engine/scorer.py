@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Self
 
 from mil_engine.backends.base import Progress, Runtime, no_progress
 from mil_engine.core.errors import MilError, UsageError
+from mil_engine.core.threads import Closing
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.discover import find_inputs
 from mil_engine.inputs.register import namesakes
@@ -51,7 +52,7 @@ class Scorer:
         self.options = options or SlideOptions()
         self._pool = ThreadPoolExecutor(IN_FLIGHT, "mil-slide")
         self._device = threading.Lock()
-        self._closing = threading.Event()
+        self._closing = Closing()
 
     def score(self, path: Path | str, out: Path | str | None = None) -> Result:
         """Score one slide or feature file, and write its outputs below `out` if given. See `Result.status`."""
@@ -104,20 +105,16 @@ class Scorer:
         """Where each model's results go."""
         return output.split([model.bundle.name for model in self.models])
 
-    def _stop_if_closing(self) -> None:
-        if self._closing.is_set():
-            raise CancelledError
-
     def submit(self, source: Source, output: Output | None, progress: Progress = no_progress) -> Future[list[Result]]:
         """Queue a slide for a result from each model. `results.csv` is not refreshed."""
 
         def unless_closing(done: int, total: int) -> None:
-            self._stop_if_closing()
+            self._closing.stop_if_set()
             progress(done, total)
 
         def score() -> list[Result]:
             places = self.outputs(output) if output else [None for _ in self.models]
-            with closing(Reading(source, self.options, self._stop_if_closing)) as reading:
+            with closing(Reading(source, self.options, self._closing.stop_if_set)) as reading:
                 return [
                     self._score(model, reading, place, unless_closing)
                     for model, place in zip(self.models, places, strict=True)

@@ -71,8 +71,7 @@ def check_features(what: str, found: Floats, reference: Floats, precision: Preci
 
 def check_encoder(graph: Path, probes: Pixels, reference: Floats, precision: Precision) -> Check:
     """In batches of one and of three, neither of which the graph was traced with."""
-    encoder = OrtEncoder(graph)
-    encoder.batch_size = 3
+    encoder = OrtEncoder(graph, batch_size=3)
     return check_features(f"{graph.name} on ONNX Runtime", encoder.encode(patches_of(probes)), reference, precision)
 
 

@@ -25,7 +25,6 @@ from mil_engine.model.parity import SCREENER_LIMIT, feature_error
 from mil_engine.model.recipe import Recipe
 from mil_engine.model.screening import SCREENER
 from mil_engine.patching.patches import patches_of
-from mil_engine.scoring.judge import PATCH_UM_SLACK
 from mil_export.checks import (
     check,
     check_encoder,
@@ -91,8 +90,8 @@ def _encoder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[PatchEncod
     network, recipe = load_encoder(EncoderChoice(str(name), patch_um, patch_px, options.weights, recipe=kind), trained)
     if trained and recipe != trained:
         raise ModelError(f"this {name} is not the one trained with ({recipe.differences(trained)}); give its --weights")
-    if (said := checkpoint.about.peer.patch_um) and abs(said / recipe.patch_um - 1) > PATCH_UM_SLACK:
-        raise UsageError(f"the training features state patches of {said:g} µm; give that as --patch-um")
+    if (peer := checkpoint.about.peer).has_other_size(recipe):
+        raise UsageError(f"the training features state patches of {peer.patch_um:g} µm; give that as --patch-um")
     if recipe.width != checkpoint.about.width:
         raise ModelError(
             f"{name} gives {recipe.width} features and the model takes {checkpoint.about.width}; check --encoder"
@@ -130,10 +129,15 @@ def _tensorrt_target() -> Device | None:
 
 
 def _add_encoders(
-    draft: Draft, network: PatchEncoder, probes: Pixels, reference: Floats, options: ExportOptions
+    draft: Draft,
+    network: PatchEncoder,
+    probes: Pixels,
+    reference: Floats,
+    slides: tuple[list[Source], list[Source]],
+    options: ExportOptions,
 ) -> None:
     assert draft.recipe
-    folder, recipe, (calibration_slides, checked_slides) = draft.folder, draft.recipe, _slides(options)
+    folder, recipe, (calibration_slides, checked_slides) = draft.folder, draft.recipe, slides
     log.info("Exporting the encoder")
     exact = folder / encoder_file("fp32")
     export_encoder(network, recipe.patch_px, exact)
@@ -180,7 +184,7 @@ def export(
     if out.exists() and not (out.is_dir() and ((out / HEAD).exists() or not any(out.iterdir()))):
         raise UsageError(f"{out} exists and is not a bundle; choose another --out")
     checkpoint = Checkpoint.load(model)
-    _slides(options)  # a fault in the options should show before the work
+    slides = _slides(options)
     material = None
     if options.screener:
         material = find_material(model, options.screener_slides, options.screener_features, options.slides)
@@ -200,7 +204,7 @@ def export(
             patches=probes, features=features.numpy(), bag_logits=checkpoint.ensemble(features)[0].numpy()
         )
         if network:
-            _add_encoders(draft, network, probes, features.numpy(), options)
+            _add_encoders(draft, network, probes, features.numpy(), slides, options)
         if network and material:
             _add_screener(draft, checkpoint.ensemble, network, material, stage)
         if options.trt:

@@ -92,7 +92,8 @@ def _extract(
     ids = []
     with progress_bar("Patches") as progress:
         for number, done in enumerate(extract(sources, out, encoder, options, ray_address, progress), 1):
-            ids += [done.slide_id] * (done.status != "error")
+            if done.status != "error":
+                ids.append(done.slide_id)
             click.echo(printable(f"[{number}/{len(sources)}] {done.slide_id}: {done.message}"), err=True)
     say(f"Features of {len(ids)} of {len(sources)} slides are in {out}")
     return ids

@@ -141,7 +141,7 @@ def train(
     hashes = {"settings_hash": require_room_for_run(out, rows, config)}
     slides = join(rows, find_features(features.absolute()) if isinstance(features, Path) else features, task)
     unread = [slide for slide in slides if slide.split == "test" and slide.label is None]
-    slides = [slide for slide in slides if slide not in unread]
+    slides = [slide for slide in slides if slide.split != "test" or slide.label is not None]
     store = BagStore(slides, config.training.cache_gb)
     slides = copies_together(slides, store)
     hashes["input_hash"] = input_hash(slides, store, config.toml())

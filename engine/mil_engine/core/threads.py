@@ -1,8 +1,9 @@
 """Work in threads with bounded look-ahead."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -42,6 +43,13 @@ def one_ahead(
                 yield waiting
         finally:
             cancel()
+
+
+class Closing(threading.Event):
+    def stop_if_set(self) -> None:
+        """A `MayStop`."""
+        if self.is_set():
+            raise CancelledError
 
 
 def never_stop() -> None:

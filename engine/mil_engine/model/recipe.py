@@ -12,6 +12,8 @@ TissueRule = Literal["stain-1", "stain-2", "stain-3"]
 RecipeKind = Literal["robust", "plain"]
 Pooling = Literal["mean", "class_token", "class_token+mean", "own"]
 
+PATCH_UM_SLACK = 0.1  # other tools state a nominal magnification
+
 
 class Recipe(Record):
     encoder: str
@@ -58,6 +60,9 @@ class PeerRecipe(Record):
             for (name, mine), (_, theirs) in zip(self, other, strict=True)
             if mine and theirs and mine != theirs
         )
+
+    def has_other_size(self, recipe: Recipe) -> bool:
+        return bool(self.patch_um and abs(self.patch_um / recipe.patch_um - 1) > PATCH_UM_SLACK)
 
     def joined(self, other: "PeerRecipe") -> "PeerRecipe":
         return other.model_copy(update=self.model_dump(exclude_none=True))

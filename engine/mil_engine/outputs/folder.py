@@ -107,7 +107,10 @@ class Output:
         folder = self.folder / result.slide_id
         folder.mkdir(exist_ok=True)
         for stale in folder.glob(STAGING):
-            shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+            if stale.is_dir():
+                shutil.rmtree(stale)
+            else:
+                stale.unlink()
         staging = temporary_name(folder / RESULT_FILE)
         try:
             with seconds.stage("write"):
@@ -118,7 +121,10 @@ class Output:
             if earlier and earlier.label and (earlier.model_hash, earlier.mpp) != (result.model_hash, result.mpp):
                 _set_aside(folder, earlier)
             for name in OUTPUTS:
-                (staging / name).replace(folder / name) if name in files else (folder / name).unlink(missing_ok=True)
+                if name in files:
+                    (staging / name).replace(folder / name)
+                else:
+                    (folder / name).unlink(missing_ok=True)
             (staging / RESULT_FILE).replace(folder / RESULT_FILE)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

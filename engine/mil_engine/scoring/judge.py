@@ -9,8 +9,6 @@ from mil_engine.inputs.features.bag import Bag
 from mil_engine.model.bundle import Manifest
 from mil_engine.scoring.result import Quality
 
-PATCH_UM_SLACK = 0.1  # other tools state a nominal magnification
-
 
 def require_fit(bag: Bag, manifest: Manifest) -> list[str]:
     """Refuse a feature file that the model cannot judge. Returns doubts about one that cannot be told."""
@@ -24,8 +22,8 @@ def require_fit(bag: Bag, manifest: Manifest) -> list[str]:
         )
     if differences := bag.peer.differences(manifest.peer):
         raise InputError(f"its features are of another recipe than the model's ({differences}); extract them alike")
-    if recipe and (patch_um := bag.peer.patch_um) and abs(patch_um / recipe.patch_um - 1) > PATCH_UM_SLACK:
-        raise InputError(f"its patches are {patch_um:g} µm, and the model's {recipe.patch_um:g} µm; {remedy}")
+    if recipe and bag.peer.has_other_size(recipe):
+        raise InputError(f"its patches are {bag.peer.patch_um:g} µm, and the model's {recipe.patch_um:g} µm; {remedy}")
     if recipe and not bag.recipe and not manifest.recipe_stated:
         return ["the file states no recipe, so its features may not be the model's kind"]
     if bag.recipe and not recipe:

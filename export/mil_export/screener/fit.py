@@ -12,10 +12,10 @@ from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.patching.stain import GLASS
 from mil_export.screener.network import Screener
 from mil_train.network.ensemble import Ensemble
+from mil_train.training.scaling import training_device
 
 BATCH, EPOCHS, MOST_STEPS = 64, 40, 12_000
 LEARNING_RATE, WEIGHT_DECAY, WARM_UP = 4e-3, 0.05, 0.05
-READ_WEIGHT = 1.0
 TOP_SHARE, TOP_DRAWS = 0.1, 0.3  # of the patches, by score, and of the draws that go to those
 GAIN_SD, MOST_BLUR = 0.04, 0.7
 
@@ -47,7 +47,7 @@ def fit_screener(
 ) -> Screener:
     """On a slow processor the schedule is shortened to fit `most_seconds`."""
     torch.manual_seed(0)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = training_device()
     in_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     pictures, targets = torch.from_numpy(pixels).to(device), torch.from_numpy(features).to(device)
     ensemble.to(device)
@@ -75,7 +75,7 @@ def fit_screener(
             estimates = screener(varied)
         loss = ((estimates - targets[rows]) / screener.sd).square().mean()
         for found, read in zip(_as_read(ensemble, estimates), reads, strict=True):
-            loss = loss + READ_WEIGHT * mse_loss(found, read[rows]) / read.var().clamp(min=1e-4)
+            loss = loss + mse_loss(found, read[rows]) / read.var().clamp(min=1e-4)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

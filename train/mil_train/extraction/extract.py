@@ -1,9 +1,7 @@
 """Slides to feature files, through the engine's pipeline."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +14,7 @@ from mil_engine.backends.choose import start_backend
 from mil_engine.core.cluster import spread
 from mil_engine.core.errors import InputError, UsageError
 from mil_engine.core.storage import digest, write_bytes
-from mil_engine.core.threads import one_ahead
+from mil_engine.core.threads import Closing, one_ahead
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Bag, Origin
 from mil_engine.inputs.features.files import origin_of, write_features, written_from
@@ -64,7 +62,7 @@ class Extractor:
 
     def __init__(self, out: Path, choice: EncoderChoice, options: SlideOptions) -> None:
         self.out, self.options, self._asked = out, options, choice.precision
-        self._closing = threading.Event()
+        self._closing = Closing()
         self.encoder: Encoder
         self.recipe: Recipe
         first, stored = _first_features(out)
@@ -111,16 +109,14 @@ class Extractor:
 
         return Register(self.out, source, content, holder)
 
-    def _stop_if_closing(self) -> None:
-        if self._closing.is_set():
-            raise CancelledError
-
     def _open(self, source: Source) -> Job:
         stamp, content = digest(source.fingerprint(), self.options, self._asked), source.content()
         register = self._register(source, content, stamp)
         is_done = stamp == self._stored_source(self.out / f"{register.find().slide_id}.h5")
         section = (
-            None if is_done else open_section(source.path, self.recipe, self.options, Seconds(), self._stop_if_closing)
+            None
+            if is_done
+            else open_section(source.path, self.recipe, self.options, Seconds(), self._closing.stop_if_set)
         )
         return Job(register, Origin(name=source.name, place=source.place, content=content), stamp, section)
 
