@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[train,cpu,serve,ray,dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[train,cpu,serve,dicom,ray,dev]'
 	touch $@
 
 demo: install

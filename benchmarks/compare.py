@@ -14,13 +14,13 @@ import numpy as np
 from scipy.stats import ttest_rel
 
 from control import regression_control
+from mil_engine.cohort.matching import match_files
+from mil_engine.cohort.sheet import Sheets, read_sheets
+from mil_engine.cohort.slides import find_task, join
 from mil_engine.core.errors import MilError
 from mil_engine.core.storage import digest, write_text
 from mil_engine.inputs.discover import find_slides
 from mil_engine.inputs.features.discover import find_features
-from mil_train.cohort.matching import match_files
-from mil_train.cohort.sheet import Sheets, read_sheets
-from mil_train.cohort.slides import find_task, join
 from mil_train.cohort.splits import deal, hold_out
 from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations

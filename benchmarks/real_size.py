@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from mil_engine.bench.measure import peak_megabytes
+from mil_engine.cohort.slides import Slide
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_export.heads import export_head
 from mil_train.catalogue import BACKBONES
-from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import Division
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve

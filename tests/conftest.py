@@ -57,7 +57,7 @@ def lab(tmp_path_factory):
     lab = Lab(folder, write_cohort(folder, train=12, test=6, width=1024, height=768))
     (folder / "quick.toml").write_text(QUICK.replace("min_steps = 100", "min_steps = 400").replace("members = 1\n", ""))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mil_train.training.calibrate.MIN_SLIDES", 6)
+        patch.setattr("mil_engine.validation.calibrate.MIN_SLIDES", 6)
         cli(
             *("mil-train", "croco", "--slides", folder / "slides", "--labels", folder / "labels.csv"),
             *("--annotations", folder / "annotations", "--out", folder / "run", "--config", folder / "quick.toml"),

@@ -3,10 +3,10 @@
 import openpyxl
 import pytest
 
+from mil_engine.cohort.sheet import Sheets, read_sheets
+from mil_engine.cohort.slides import find_task, join
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.source import Source
-from mil_train.cohort.sheet import Sheets, read_sheets
-from mil_train.cohort.slides import find_task, join
 
 
 def rows_of(tmp_path, lines, **options):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from scipy.special import expit, log_softmax, logit, softmax
 
+from mil_engine.cohort.slides import Slide
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
-from mil_train.cohort.slides import Slide
 from mil_train.config import C2AugConfig, CrocoConfig, ModelConfig, resolve
 from mil_train.methods import mixture
 from mil_train.methods.base import follow

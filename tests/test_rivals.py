@@ -8,10 +8,10 @@ import torch
 from scipy.special import expit
 
 from helpers import cli, read_csv, write_bags
+from mil_engine.cohort.slides import Slide
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_train.catalogue import RIVALS, load
-from mil_train.cohort.slides import Slide
 from mil_train.config import ModelConfig, RivalsConfig
 from mil_train.methods.mixture import SharePrior
 from mil_train.methods.rivals.views import TwoViews

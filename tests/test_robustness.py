@@ -5,19 +5,19 @@ import pytest
 import torch
 
 from helpers import cli, recipe, write_bags
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.features.bag import Bag, Layout, Twins
 from mil_engine.inputs.features.files import write_features
 from mil_engine.inputs.source import Source
 from mil_engine.model.checked import Checked, background
 from mil_engine.model.task import Task
-from mil_train.cohort.slides import Slide
+from mil_engine.validation.calibrate import calibrate, weigh_votes
 from mil_train.cohort.splits import divide
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
 from mil_train.network.checkpoint import Checkpoint
 from mil_train.training import fit as fitting
-from mil_train.training.calibrate import calibrate, weigh_votes
 
 BINARY = Task(classes=["normal", "tumor"], has_negative=True)
 WIDTH = 24

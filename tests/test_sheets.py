@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mil_engine.cohort.sheet import Sheets, read_sheets
+from mil_engine.cohort.slides import Slide, find_task, join
 from mil_engine.core import limits
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
-from mil_train.cohort.sheet import Sheets, read_sheets
-from mil_train.cohort.slides import Slide, find_task, join
 from mil_train.cohort.splits import deal, divide, hide_labels
 from mil_train.config import resolve
 

@@ -10,13 +10,14 @@ import torch
 from sklearn import metrics as reference
 
 from helpers import QUICK, cli, read_csv, write_bags
+from mil_engine.cohort.sheet import Sheets, read_sheets
+from mil_engine.cohort.slides import find_task, join
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.model.task import Task
+from mil_engine.validation.calibrate import calibrate
 from mil_train.catalogue import BACKBONES
-from mil_train.cohort.sheet import Sheets, read_sheets
-from mil_train.cohort.slides import find_task, join
 from mil_train.cohort.splits import hide_labels
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
@@ -24,7 +25,6 @@ from mil_train.evaluation import annotations, metrics
 from mil_train.evaluation.predict import predict
 from mil_train.network.checkpoint import Checkpoint
 from mil_train.training import loop
-from mil_train.training.calibrate import calibrate
 from mil_train.training.fit import fit
 
 BINARY = Task(classes=["normal", "tumor"], has_negative=True)

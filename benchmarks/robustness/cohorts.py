@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from mil_engine.cohort.sheet import Sheets, read_sheets
+from mil_engine.cohort.slides import find_task, join
 from mil_engine.inputs.features.discover import find_features
-from mil_train.cohort.sheet import Sheets, read_sheets
-from mil_train.cohort.slides import find_task, join
 from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations
 

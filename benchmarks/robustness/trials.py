@@ -11,6 +11,7 @@ import torch
 
 from control import regression_control
 from mil_engine.backends.base import HeadOutputs, no_progress
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.inputs.features.files import read_features
@@ -19,7 +20,6 @@ from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Manifest
 from mil_engine.scoring.judge import judge
 from mil_engine.scoring.pipeline import encode_section, open_section
-from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import deal, hold_out
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Self
 
 from mil_engine.backends.base import Progress, Runtime, no_progress
-from mil_engine.core.errors import MilError, UsageError
+from mil_engine.cohort.grouping import Grouping
+from mil_engine.core.errors import DeviceLostError, MilError, UsageError
 from mil_engine.core.threads import Closing
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.discover import find_inputs
@@ -18,7 +20,10 @@ from mil_engine.inputs.register import namesakes
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle
+from mil_engine.outputs.case_table import CaseTable
 from mil_engine.outputs.folder import Output
+from mil_engine.outputs.patch_map import fresh_map, stored_map
+from mil_engine.outputs.shown import Shown
 from mil_engine.outputs.table import ResultsTable
 from mil_engine.scoring.model import Model
 from mil_engine.scoring.reading import Reading
@@ -37,6 +42,13 @@ def open_bundles(folders: Models) -> list[Bundle]:
     if len({bundle.name.casefold() for bundle in bundles}) < len(bundles):
         raise UsageError("two models have one name, and their results go by their names; rename one bundle")
     return bundles
+
+
+def group_cases(models: Models, output: Output, grouping: Grouping, inputs: Sequence[Path]) -> None:
+    """Have each model's folder keep a `cases.csv`, if it has one or `grouping` asks for one."""
+    bundles = open_bundles(models)
+    for bundle, place in zip(bundles, output.split([bundle.name for bundle in bundles]), strict=True):
+        CaseTable.keep(place.folder, grouping, bundle.manifest.task, inputs)
 
 
 class Scorer:
@@ -61,15 +73,19 @@ class Scorer:
             raise UsageError(f"{path} holds {len(sources)} slides; use score_many")
         if len(self.models) != 1:
             raise UsageError(f"{len(self.models)} models give as many results; use score_many")
-        (result,) = self.score_sources(sources, Output(Path(out)) if out else None)
+        (result,) = self.score_sources(sources, Output(Path(out)) if out else None, with_maps=True)
         return result
 
     def score_many(self, paths: Iterable[Path | str], out: Path | str | None = None) -> Iterator[Result]:
         """Score files and folders, yielding each slide's results in order and going on past bad ones."""
-        return self.score_sources(find_inputs(map(Path, paths)), Output(Path(out)) if out else None)
+        return self.score_sources(find_inputs(map(Path, paths)), Output(Path(out)) if out else None, with_maps=True)
 
     def score_sources(
-        self, sources: Iterable[Source], output: Output | None, progress: Progress = no_progress
+        self,
+        sources: Iterable[Source],
+        output: Output | None,
+        progress: Progress = no_progress,
+        with_maps: bool = False,
     ) -> Iterator[Result]:
         sources, tables = list(sources), [ResultsTable(each.folder) for each in self.outputs(output)] if output else []
         for table in tables:
@@ -77,10 +93,11 @@ class Scorer:
         if output:
             for source in namesakes(sources):  # so that they are numbered in their order
                 self.claim(source, output)
-        futures = [self.submit(source, output, progress) for source in sources]
+        futures = deque(self.submit(source, output, progress, with_maps) for source in sources)
         try:
-            for future in futures:
-                yield from future.result()
+            while futures:
+                yield from futures[0].result()
+                futures.popleft()
         finally:
             for future in futures:
                 future.cancel()
@@ -105,7 +122,9 @@ class Scorer:
         """Where each model's results go."""
         return output.split([model.bundle.name for model in self.models])
 
-    def submit(self, source: Source, output: Output | None, progress: Progress = no_progress) -> Future[list[Result]]:
+    def submit(
+        self, source: Source, output: Output | None, progress: Progress = no_progress, with_maps: bool = False
+    ) -> Future[list[Result]]:
         """Queue a slide for a result from each model. `results.csv` is not refreshed."""
 
         def unless_closing(done: int, total: int) -> None:
@@ -116,7 +135,7 @@ class Scorer:
             places = self.outputs(output) if output else [None for _ in self.models]
             with closing(Reading(source, self.options, self._closing.stop_if_set)) as reading:
                 return [
-                    self._score(model, reading, place, unless_closing)
+                    self._score(model, reading, place, unless_closing, with_maps)
                     for model, place in zip(self.models, places, strict=True)
                 ]
 
@@ -125,20 +144,27 @@ class Scorer:
     def failures(self, source: Source, error: BaseException) -> list[Result]:
         return [model.blank(Reading(source, self.options)).failed(error) for model in self.models]
 
-    def _score(self, model: Model, reading: Reading, output: Output | None, progress: Progress) -> Result:
-        seconds = Seconds()
+    def _score(
+        self, model: Model, reading: Reading, output: Output | None, progress: Progress, with_map: bool
+    ) -> Result:
+        seconds, task = Seconds(), model.bundle.manifest.task
         if output and (earlier := output.current(reading, model.blank(reading))):
             log.info("%s was scored already; --redo scores it again", earlier.slide_id)
-            return earlier
+            wants_map = with_map and earlier.label
+            return earlier.with_map(stored_map(output.folder / earlier.slide_id, task)) if wants_map else earlier
         try:
             model.prepare(reading, seconds)
             with self._device:
                 result, evidence = model.answer(reading, seconds, progress)
             reading.require_unchanged()
+        except DeviceLostError:
+            raise
         except (MilError, OSError, MemoryError) as error:
             result, evidence = model.blank(reading).failed(error), None
         if model is self.models[-1]:
             reading.forget_features()
+        if with_map and evidence:
+            result = result.with_map(fresh_map(Shown(result, evidence)))
         try:
             return output.write(reading, result, evidence, seconds) if output else result
         except OSError as error:

@@ -15,8 +15,8 @@ from mil_train.catalogue import BACKBONES, METHODS, RIVALS
 
 if TYPE_CHECKING:
     from mil_engine import SlideOptions
+    from mil_engine.cohort.sheet import Sheets
     from mil_engine.inputs.source import Source
-    from mil_train.cohort.sheet import Sheets
     from mil_train.evaluation.annotations import Annotations
     from mil_train.extraction.encoders.choice import EncoderChoice
 
@@ -45,7 +45,7 @@ encoder_options = shared.group(
 )
 sheet_options = shared.group(
     "sheets",
-    shared.late("mil_train.cohort.sheet:Sheets"),
+    shared.late("mil_engine.cohort.sheet:Sheets"),
     (
         ["--labels"],
         {"type": shared.PATH, "required": True, "help": "CSV or xlsx: slide_id, label, and perhaps case_id and split."},
@@ -168,12 +168,12 @@ def _train(
     if not slides and (encoder != type(encoder)() or options != type(options)()):
         raise click.UsageError("the encoder and slide options need --slides; features carry their own recipe")
 
+    from mil_engine.cohort.matching import match_files
+    from mil_engine.cohort.sheet import read_sheets
+    from mil_engine.cohort.slides import find_task, join
     from mil_engine.core.errors import CohortError
     from mil_engine.inputs.discover import find_slides
     from mil_engine.inputs.source import Source
-    from mil_train.cohort.matching import match_files
-    from mil_train.cohort.sheet import read_sheets
-    from mil_train.cohort.slides import find_task, join
     from mil_train.config import resolve
 
     config = resolve(config_file, method=click.get_current_context().info_name, **settings)

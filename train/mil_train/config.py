@@ -147,6 +147,12 @@ class Config(Record):
     labelled_fraction: float = Field(default=1.0, gt=0, le=1)
     negative_class: str | None = None
     target_sensitivity: Annotated[float, Field(gt=0, le=1)] | None = None
+    target_specificity: Annotated[float, Field(gt=0, le=1)] | None = None
+    rule_out: Annotated[float, Field(gt=0, lt=1)] | None = None
+    rule_in: Annotated[float, Field(gt=0, lt=1)] | None = None
+    prevalence: Annotated[float, Field(gt=0, lt=1)] | None = None
+    class_order: list[str] | None = None
+    learn_outlines: bool = False
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()
     c2aug: C2AugConfig = C2AugConfig()

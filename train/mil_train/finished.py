@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import UsageError
 from mil_engine.core.storage import digest
-from mil_train.cohort.slides import Slide
 from mil_train.cohort.store import BagStore
 
 EVALUATION_FILES = ("metrics.json", "predictions.csv", "report.html")

@@ -11,16 +11,17 @@ import numpy as np
 import torch
 
 from mil_engine.backends.base import Progress, no_progress
+from mil_engine.cohort.columns import key
+from mil_engine.cohort.sheet import Row, Sheets, read_sheets
+from mil_engine.cohort.slides import Slide, describe, find_task, join
 from mil_engine.core.cluster import spread
 from mil_engine.core.errors import CohortError
 from mil_engine.core.storage import digest, file_sha256, write_text
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.inputs.source import Source
 from mil_engine.outputs.text import csv_text
-from mil_train.cohort.columns import key
+from mil_engine.validation.calibrate import MIN_SLIDES
 from mil_train.cohort.copies import copies_together, unseen
-from mil_train.cohort.sheet import Row, Sheets, read_sheets
-from mil_train.cohort.slides import Slide, describe, find_task, join
 from mil_train.cohort.splits import hide_labels, why_few_held_out
 from mil_train.cohort.store import BagStore, require_same
 from mil_train.config import Config, TrainingConfig
@@ -31,7 +32,6 @@ from mil_train.evaluation.predict import Prediction, predict
 from mil_train.evaluation.report import report
 from mil_train.finished import EVALUATION_FILES, RUN_FILES, input_hash, require_room
 from mil_train.network.checkpoint import Checkpoint
-from mil_train.training.calibrate import MIN_SLIDES
 from mil_train.training.fit import Fitted, fit, plan
 from mil_train.training.loop import History
 

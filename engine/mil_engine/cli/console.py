@@ -16,8 +16,8 @@ import click
 from mil_engine.core.errors import MilError, UsageError, first_line, install_hint
 
 EXTRAS = {
-    **dict.fromkeys(("torch", "timm", "transformers", "onnx", "onnxscript", "sklearn", "scipy", "matplotlib"), "train"),
-    **dict.fromkeys(("tomli_w", "charset_normalizer", "python_calamine", "huggingface_hub"), "train"),
+    **dict.fromkeys(("torch", "timm", "transformers", "onnx", "onnxscript", "tomli_w", "huggingface_hub"), "train"),
+    **dict.fromkeys(("sklearn", "scipy", "matplotlib"), "validate"),
     **dict.fromkeys(("fastapi", "uvicorn", "prometheus_client"), "serve"),
 }
 PLAIN_PROGRESS_EVERY_S = 10

@@ -13,6 +13,7 @@ from mil_engine.cli.console import Command, printable, progress_bar, say
 
 if TYPE_CHECKING:
     from mil_engine import Result, Runtime, SlideOptions
+    from mil_engine.cohort.grouping import Grouping
 
 
 def _show_devices(runtime: Runtime) -> None:
@@ -29,6 +30,7 @@ def _show_devices(runtime: Runtime) -> None:
 @shared.out_option
 @click.option("--json", "as_json", is_flag=True, help="Print each result.json as one line.")
 @shared.ome_option
+@shared.case_options
 @click.option("--redo", is_flag=True, help="Score again slides whose result is current.")
 @shared.slide_options
 @shared.runtime_options
@@ -44,6 +46,7 @@ def main(
     out: Path,
     as_json: bool,
     ome_tiff: bool,
+    grouping: Grouping,
     redo: bool,
     options: SlideOptions,
     runtime: Runtime,
@@ -66,7 +69,7 @@ def main(
     from mil_engine.inputs.discover import take_shard
     from mil_engine.inputs.features.discover import find_inputs
     from mil_engine.outputs.folder import Output
-    from mil_engine.scorer import Scorer
+    from mil_engine.scorer import Scorer, group_cases
 
     def show(result: Result) -> None:
         model = result.model if len(models) > 1 else ""
@@ -79,6 +82,7 @@ def main(
             say(f"{line} -> {out / model / result.slide_id}")
 
     output = Output(out, ome_tiff, redo)
+    group_cases(models, output, grouping, inputs)
     if watch:
         from mil_engine.service.watch import watch_until_stopped
 

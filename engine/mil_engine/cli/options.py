@@ -130,3 +130,13 @@ runtime_options = group(
     (["--cuda-api"], {"type": click.Choice(["cuda-bindings", "pycuda"]), "default": "cuda-bindings"}),
     (["--exhaustive"], {"is_flag": True, "help": "Encode every patch, even if the bundle has a screener."}),
 )
+case_options = group(
+    "grouping",
+    late("mil_engine.cohort.grouping:Grouping"),
+    (["--case-sheet", "sheet"], {"type": PATH, "help": "Write cases.csv, by this sheet of slide_id and case_id."}),
+    (["--case-folder", "by_folder"], {"is_flag": True, "help": "Write cases.csv, with a case for each folder."}),
+    (
+        ["--case-pattern", "pattern"],
+        {"metavar": "REGEX", "help": "Write cases.csv, by what this, or its first group, finds in a slide's name."},
+    ),
+)

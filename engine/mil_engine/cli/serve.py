@@ -12,6 +12,7 @@ from mil_engine.cli.console import Command, say
 
 if TYPE_CHECKING:
     from mil_engine import Runtime, SlideOptions
+    from mil_engine.cohort.grouping import Grouping
 
 
 @click.command(cls=Command)
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 @click.option("--watch", is_flag=True, help="Also score every slide that arrives in the folder.")
 @shared.settle_option
 @shared.ome_option
+@shared.case_options
 @shared.slide_options
 @shared.runtime_options
 @click.version_option(package_name="slidemil")
@@ -50,14 +52,17 @@ def main(
     watch: bool,
     settle: float,
     ome_tiff: bool,
+    grouping: Grouping,
     options: SlideOptions,
     runtime: Runtime,
 ) -> None:
     """Score slides over HTTP, with a worklist page. Research use only."""
     from mil_engine.outputs.folder import Output
-    from mil_engine.scorer import Scorer
+    from mil_engine.scorer import Scorer, group_cases
     from mil_engine.service.server import Settings, serve
 
     settings = Settings(slides, host, port, token, allow_host, queue, settle if watch else None)
+    output = Output(out, ome_tiff)
+    group_cases(model, output, grouping, [slides])
     with Scorer(model, runtime, options) as scorer:
-        serve(scorer, Output(out, ome_tiff), settings, lambda result: say(result.summary()))
+        serve(scorer, output, settings, lambda result: say(result.summary()))

@@ -25,6 +25,10 @@ class OutOfDeviceMemoryError(BackendError):
     """The GPU has too little free memory for this allocation."""
 
 
+class DeviceLostError(BackendError):
+    """The GPU's context is dead. No later slide can be scored, so the process must end and be started again."""
+
+
 class CohortError(MilError):
     """Labels, splits or annotations are inconsistent."""
 

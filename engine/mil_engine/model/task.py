@@ -33,8 +33,11 @@ class Calibration(Record):
     scale: float = Field(default=1.0, gt=0)
     bias: list[float]
     threshold: float | None = None
-    """If set, a slide is negative only when 1 - P(negative) is below this."""
+    """If set, a slide is negative only when 1 - P(negative) is below this: the rule-out threshold."""
+    rule_in: float | None = None
+    """If set, it lies above `threshold`, and a slide between the two needs review."""
     target_sensitivity: float | None = None
+    target_specificity: float | None = None
     margin: float = 0.1
     """A probability this near to a threshold of one half needs review."""
     slides: int = 0
@@ -54,6 +57,17 @@ class Calibration(Record):
         if self.threshold is None:
             return int(probabilities.argmax())
         return 1 + int(probabilities[1:].argmax()) if 1 - probabilities[0] >= self.threshold else 0
+
+    def is_between(self, probabilities: NDArray[np.float64]) -> bool:
+        return bool(self.rule_in and self.decide(probabilities) and 1 - probabilities[0] < self.rule_in)
+
+    def doubts(self, probabilities: NDArray[np.float64]) -> list[str]:
+        found = [] if self.slides else ["the model is not calibrated, so its probabilities may be far too sure"]
+        if self.is_between(probabilities):
+            found.append("the probability is between the rule-out and the rule-in threshold")
+        elif self.is_close(probabilities):
+            found.append("the probability is near the threshold")
+        return found
 
     def is_close(self, probabilities: NDArray[np.float64]) -> bool:
         """Whether a small change in the probabilities would change the label."""

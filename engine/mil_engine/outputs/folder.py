@@ -12,6 +12,7 @@ from mil_engine.core.storage import digest, temporary_name, write_bytes, write_t
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.register import STRANGER, Holder, Register
+from mil_engine.outputs.case_table import CASES
 from mil_engine.outputs.shown import Shown
 from mil_engine.outputs.table import TABLE
 from mil_engine.scoring.model import Evidence
@@ -70,7 +71,7 @@ class Output:
         def holder(slide_id: str) -> Holder | None:
             folder, result = self.folder / slide_id, self.stored(slide_id)
             if not result:
-                is_taken = slide_id.casefold() == TABLE or folder.is_file() or (folder / RESULT_FILE).exists()
+                is_taken = slide_id.casefold() in (TABLE, CASES) or folder.is_file() or (folder / RESULT_FILE).exists()
                 has_users_files = any((folder / name).exists() for name in OUTPUTS) and not any(folder.glob(STAGING))
                 return STRANGER if is_taken or has_users_files else None
             if result.format_version > 1:

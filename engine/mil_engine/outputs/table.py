@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from mil_engine.core.errors import MilError, UsageError
 from mil_engine.core.storage import write_text
+from mil_engine.outputs.case_table import CaseTable
 from mil_engine.outputs.text import csv_text
 from mil_engine.scoring.result import RESULT_FILE, Result
 
@@ -81,3 +82,5 @@ class ResultsTable:
                 for result in results
             ]
             write_text(self.folder / TABLE, csv_text(rows))
+            if cases := CaseTable.stored(self.folder):
+                cases.write(self.folder, results)

@@ -45,15 +45,11 @@ def judge(
     calibration, summary, classes = manifest.calibration, manifest.summary, manifest.task.classes
     probabilities = calibration.probabilities(heads.bag_logits[0])
     distance = summary.distance(heads.feature_mean)
-    reasons = list(doubts)
-    if not calibration.slides:
-        reasons.append("the model is not calibrated, so its probabilities may be far too sure")
+    reasons = [*doubts, *calibration.doubts(probabilities)]
     if distance > summary.limit:
         reasons.append("unlike the training slides (another stain or organ, or blur)")
     if manifest.checked:
         reasons += manifest.checked.doubts(heads.patch_scores, stain_depth)
-    if calibration.is_close(probabilities):
-        reasons.append("the probability is near the threshold")
     if damaged:
         reasons.append(f"{damaged} damaged patches were left out")
     quality = Quality(

@@ -68,6 +68,7 @@ class Reading:
             model_hash=bundle.hash,
             model_note=bundle.manifest.note,
             threshold=bundle.manifest.calibration.cut,
+            rule_in_threshold=bundle.manifest.calibration.rule_in,
             input_hash=self.stamp(backend, precision, *more),
             content_hash=self.content,
         )

@@ -8,6 +8,7 @@ from mil_engine.core.errors import MilError, NoTissueError, UsageError, first_li
 from mil_engine.core.records import Record
 from mil_engine.core.storage import require_version
 from mil_engine.inputs.source import as_text
+from mil_engine.scoring.patch_map import PatchMap
 
 FORMAT_VERSION = 2
 RESULT_FILE = "result.json"
@@ -38,6 +39,8 @@ class Result(Record):
     probabilities: dict[str, float] = {}
     threshold: float | None = None
     """The probability from which a slide is not of the first class. None where the likeliest of many is the label."""
+    rule_in_threshold: float | None = None
+    """If set, a positive slide below this probability needs review."""
     patches: int = 0
     patches_encoded: int = 0
     """Those whose features are exact. The screener estimated the rest."""
@@ -61,6 +64,35 @@ class Result(Record):
     """Of the file's size and time, and of the options. A rerun skips the slide while this and `model_hash` hold."""
     content_hash: str = ""
     """What tells this slide from another of its name. Format 1 has none."""
+    _patch_map: PatchMap | None = None
+
+    @property
+    def patch_map(self) -> PatchMap:
+        """The patches' scores, coordinates and heatmap."""
+        if not (self.label and self._patch_map):
+            raise UsageError(f"{self.slide_id}: only a result that `Scorer.score` or `score_many` labelled has patches")
+        return self._patch_map
+
+    def with_map(self, patch_map: PatchMap) -> Self:
+        result = self.model_copy()
+        result._patch_map = patch_map
+        return result
+
+    def __eq__(self, other: object) -> bool:
+        """As `result.json` has them."""
+        return isinstance(other, Result) and vars(self) == vars(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    @property
+    def thresholds(self) -> str:
+        """In words, to stand beside the label. Empty where the likeliest of many classes is the label."""
+        if self.threshold is None or not self.probabilities:
+            return ""
+        first, *others = self.probabilities
+        name = others[0] if len(others) == 1 else f"not {first}"
+        sure = f", needs review below {self.rule_in_threshold:.3g}" if self.rule_in_threshold else ""
+        return f"{name} from {self.threshold:.3g}{sure}"
 
     @classmethod
     def stored(cls, folder: Path) -> Self | None:
@@ -98,7 +130,8 @@ class Result(Record):
         review = f", needs review: {'; '.join(self.quality.reasons)}" if self.quality.needs_review else ""
         encoded = f" ({self.patches_encoded} encoded)" if self.patches_encoded < self.patches else ""
         note = f", {self.scan_note}" if self.scan_note else ""
+        thresholds = f"; {self.thresholds}" if self.thresholds else ""
         return (
-            f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}), "
+            f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}{thresholds}), "
             f"{self.patches} patches{encoded}, {self.seconds.get('total', 0):.1f} s{note}{review}"
         )

@@ -1,1 +1,1 @@
-"""Which slides there are, their labels and patients, and who may see which."""
+"""The training cohort: its splits, its copies, and its bags."""

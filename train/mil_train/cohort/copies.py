@@ -4,9 +4,9 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from mil_engine.cohort.matching import some
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import CohortError
-from mil_train.cohort.matching import some
-from mil_train.cohort.slides import Slide
 from mil_train.cohort.store import BagStore
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import mode
 
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import CohortError
 from mil_engine.core.storage import digest
 from mil_engine.model.task import Task
-from mil_train.cohort.slides import Slide
 from mil_train.config import Config
 
 VALIDATION_PARTS = 5

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.arrays import Floats
 from mil_engine.core.errors import InputError, ModelError
 from mil_engine.core.storage import digest
@@ -17,7 +18,6 @@ from mil_engine.inputs.features.files import read_features
 from mil_engine.inputs.source import Source
 from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.model.task import FeatureSummary
-from mil_train.cohort.slides import Slide
 
 MARKED_COLUMNS = 128
 MIN_SD = 0.1  # of the median sd, or a feature that is all but constant would magnify rounding noise

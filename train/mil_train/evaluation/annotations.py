@@ -11,13 +11,13 @@ import numpy as np
 import shapely
 from shapely.geometry import shape
 
+from mil_engine.cohort.columns import key
 from mil_engine.core.arrays import Mask
 from mil_engine.core.errors import CohortError, first_line
 from mil_engine.inputs.discover import walk
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.source import strip_suffixes
 from mil_engine.model.task import Task
-from mil_train.cohort.columns import key
 
 POSITIVE_COVER = 0.25
 LESION_GROUPS = ("_0", "_1", "tumor", "tumour", "metastasis", "metastases")

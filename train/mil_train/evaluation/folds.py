@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mil_engine.backends.base import Progress, no_progress
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import CohortError
 from mil_engine.model.task import Task
-from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import deal, hold_out, require_patients
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from mil_engine.cohort.columns import key
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.arrays import Floats, Mask
 from mil_engine.core.errors import CohortError
-from mil_train.cohort.columns import key
-from mil_train.cohort.slides import Slide
 from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations
 from mil_train.network.checkpoint import Checkpoint

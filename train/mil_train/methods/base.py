@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
-from mil_train.cohort.slides import Slide
+from mil_engine.cohort.slides import Slide
 from mil_train.config import Config
 from mil_train.methods.mixture import SharePrior, patch_targets, patch_weights
 from mil_train.network.backbones.base import BagOutput

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from mil_engine.backends.base import Progress, no_progress
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.arrays import Floats
 from mil_engine.core.errors import CohortError
 from mil_engine.core.storage import digest
 from mil_engine.inputs.features.bag import SHIFTS
 from mil_engine.model.checked import Checked, background
 from mil_engine.model.task import Task
-from mil_train.cohort.slides import Slide
+from mil_engine.validation.calibrate import calibrate, require_sensitivity, spread, weigh_votes
 from mil_train.cohort.splits import Division, divide, why_few_held_out
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config
@@ -24,7 +25,6 @@ from mil_train.methods.mixture import SharePrior
 from mil_train.network.checkpoint import Checkpoint, Description
 from mil_train.network.ensemble import Blend, Ensemble, vote_priors
 from mil_train.network.model import Network
-from mil_train.training.calibrate import calibrate, require_sensitivity, spread, weigh_votes
 from mil_train.training.loop import History, Trainer
 from mil_train.training.regression import Regression, fit_regressions, lesion_share
 from mil_train.training.scaling import ScaledBags

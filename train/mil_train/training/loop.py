@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import ModelError
 from mil_engine.core.storage import digest
 from mil_engine.model.task import Task
-from mil_train.cohort.slides import Slide
 from mil_train.cohort.splits import Division
 from mil_train.config import Config
 from mil_train.methods import build_method

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
-from mil_train.cohort.slides import Slide
+from mil_engine.cohort.slides import Slide
 from mil_train.cohort.splits import Division
 from mil_train.training.scaling import ScaledBags
 

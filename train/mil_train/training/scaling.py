@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from mil_engine.cohort.slides import Slide
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import FeatureSummary
-from mil_train.cohort.slides import Slide
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config
 from mil_train.network.model import Network

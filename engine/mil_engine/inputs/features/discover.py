@@ -2,11 +2,12 @@
 
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from mil_engine.core.errors import UsageError
-from mil_engine.inputs.discover import slides_at, source_of, sources_of, unique, walk
-from mil_engine.inputs.source import FEATURE_SUFFIXES, Source, strip_suffixes
+from mil_engine.inputs.discover import search, slides_at, source_of, sources_of, unique, walk
+from mil_engine.inputs.source import FEATURE_SUFFIXES, SLIDE_SUFFIXES, Source, strip_suffixes
 
 ONE_SLIDE_KEYS = {"features", "feats", "arr_0"}
 
@@ -53,3 +54,18 @@ def find_inputs(paths: Iterable[Path]) -> list[Source]:
         else:
             raise UsageError(f"{path}: no slides or feature files in this folder or below it; check the path")
     return unique(sources)
+
+
+def inputs_around(paths: Iterable[Path]) -> list[Source]:
+    """What lies below the named folders, and beside the named files and of their kind. What is gone is passed over."""
+    sources, beside = [], set()
+    for path in paths:
+        if path.is_dir():
+            sources += search(path).slides or [source for file in _feature_files(path) for source in _sources(file)]
+        else:
+            beside.add((path.parent, FEATURE_SUFFIXES if Source("", path).is_features else SLIDE_SUFFIXES))
+    for folder, suffixes in beside:
+        with suppress(OSError):
+            files = [path for path in folder.glob("[!.]*") if path.name.lower().endswith(suffixes) and path.is_file()]
+            sources += find_inputs(files)
+    return list({(source.place, source.member): source for source in sources}.values())

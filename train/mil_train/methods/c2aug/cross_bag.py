@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mil_train.cohort.slides import Slide
+from mil_engine.cohort.slides import Slide
 from mil_train.config import C2AugConfig
 from mil_train.methods.c2aug.donors import Donors
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from mil_train.cohort.slides import Slide
+from mil_engine.cohort.slides import Slide
 from mil_train.config import C2AugConfig
 
 

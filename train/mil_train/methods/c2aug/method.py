@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from mil_train.cohort.slides import Slide
+from mil_engine.cohort.slides import Slide
 from mil_train.config import C2AugConfig, Config
 from mil_train.methods.base import Method, follow
 from mil_train.methods.c2aug.contrast import BagLoss, GroupLoss, Projections

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
-from mil_train.cohort.slides import Slide
+from mil_engine.cohort.slides import Slide
 from mil_train.config import Config
 from mil_train.methods.base import Method
 from mil_train.methods.c2aug.method import C2Aug

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from mil_train.cohort.slides import Slide
+from mil_engine.cohort.slides import Slide
 from mil_train.config import RivalsConfig
 from mil_train.methods.base import Method, ramp
 from mil_train.methods.mixture import SharePrior

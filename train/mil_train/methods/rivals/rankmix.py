@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.distributions import Beta
 
-from mil_train.cohort.slides import Slide
+from mil_engine.cohort.slides import Slide
 from mil_train.methods.rivals.mixing import Mixing
 
 

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from mil_engine.core import limits
@@ -76,6 +75,8 @@ def _readings(path: Path, tab: str | None) -> dict[str, Rows]:
     """The ways to read the file: each visible tab of a workbook, or the text under each separator."""
     if path.suffix.lower() in WORKBOOKS:
         return _workbook(path, tab)
+    import charset_normalizer
+
     text = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1).best()
     if text is None:
         raise CohortError(f"{path}: not a text table; save it as CSV (UTF-8) or xlsx")

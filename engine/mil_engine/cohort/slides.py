@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from mil_engine.cohort.columns import Split, key, patient_key
+from mil_engine.cohort.labels import label_text
+from mil_engine.cohort.matching import match_files, some
+from mil_engine.cohort.sheet import Row
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
-from mil_train.cohort.columns import Split, key, patient_key
-from mil_train.cohort.labels import label_text
-from mil_train.cohort.matching import match_files, some
-from mil_train.cohort.sheet import Row
 
 log = logging.getLogger(__name__)
 

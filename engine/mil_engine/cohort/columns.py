@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Literal
 
+from mil_engine.cohort.table import Table
 from mil_engine.core.errors import CohortError
-from mil_train.cohort.table import Table
 
 Split = Literal["train", "val", "test"]
 

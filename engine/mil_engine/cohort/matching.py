@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 
+from mil_engine.cohort.columns import key
+from mil_engine.cohort.sheet import Row, path_parts
 from mil_engine.core.errors import CohortError
-from mil_engine.inputs.features.files import origin_of
+from mil_engine.inputs.features.bag import Origin
 from mil_engine.inputs.register import NUMBER
 from mil_engine.inputs.source import Source, strip_suffixes
-from mil_train.cohort.columns import key
-from mil_train.cohort.sheet import Row, path_parts
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +19,17 @@ def some(names: Sequence[str]) -> str:
     return "; ".join(names[:5]) + (f"; and {len(names) - 5} more" if len(names) > 5 else "")
 
 
+def _origin(source: Source) -> Origin | None:
+    from mil_engine.inputs.features.files import origin_of
+
+    return origin_of(source.path)
+
+
 def _slide_path(source: Source) -> str:
-    return origin.place if source.is_features and (origin := origin_of(source.path)) else source.place
+    return origin.place if source.is_features and (origin := _origin(source)) else source.place
 
 
-def _likeness(row: Row, source: Source) -> tuple[int, bool]:
+def likeness(row: Row, source: Source) -> tuple[int, bool]:
     """How many folders they share, counted from the file, and whether the suffix is the same."""
     said, found = ([*map(key, path_parts(path))] for path in (row.path, _slide_path(source)))
     if key(strip_suffixes(found[-1])) != key(row.name):  # a DICOM series has its folder's name
@@ -32,21 +38,26 @@ def _likeness(row: Row, source: Source) -> tuple[int, bool]:
     return shared, said[-1] == found[-1]
 
 
+def best_match(row: Row, candidates: list[Source]) -> Source | None:
+    """Among files of the row's name. None if none fits better than the others."""
+    if len(candidates) < 2:
+        return next(iter(candidates), None)
+    fits = [likeness(row, source) for source in candidates]
+    return candidates[fits.index(max(fits))] if fits.count(max(fits)) == 1 else None
+
+
 def _chosen(row: Row, candidates: list[Source]) -> Source:
-    if len(candidates) == 1:
-        return candidates[0]
-    likeness = [_likeness(row, source) for source in candidates]
-    if likeness.count(max(likeness)) > 1:
+    if not (best := best_match(row, candidates)):
         names = some([f"{source.slide_id} from {_slide_path(source)}" for source in candidates])
         raise CohortError(f"{row.where}: {row.path} could be {names}; write its path in the sheet, or delete one file")
-    return candidates[likeness.index(max(likeness))]
+    return best
 
 
 def match_files(rows: Sequence[Row], sources: Sequence[Source]) -> list[tuple[Row, Source]]:
     """Each row with its file. An unlabelled row may lack one; a file without a row is not used."""
     by_name = defaultdict(list)
     for source in sources:
-        origin = origin_of(source.path) if source.is_features and NUMBER.search(source.name) else None
+        origin = _origin(source) if source.is_features and NUMBER.search(source.name) else None
         for name in {key(source.name), key(origin.name if origin else source.name)}:
             by_name[name].append(source)
     missing = [row for row in rows if key(row.name) not in by_name]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from itertools import combinations
 
+from mil_engine.cohort.columns import key
 from mil_engine.core.errors import CohortError, UsageError
-from mil_train.cohort.columns import key
 
 # Spreadsheets and R write these for an empty cell. `None` is not among them: it can be a class.
 MISSING = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}

@@ -1,0 +1,1 @@
+"""Label sheets, and joining their rows to files."""
