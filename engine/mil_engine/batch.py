@@ -50,7 +50,7 @@ def score_batch(
         ResultsTable(place.folder).require_ours()
     try:
         everywhere = [source.absolute() for source in sources]
-        on_gpus = runtime.backend in ("auto", *GPU_BACKENDS)
+        on_gpus = runtime.backend in ("auto", *GPU_BACKENDS) and runtime.device != "cpu"
         for _, results in spread(ray_address, start, everywhere, on_gpus, give_up):
             yield from results
     finally:

@@ -42,6 +42,7 @@ EXISTING = click.Path(exists=True, path_type=Path)
 @click.option("--patch-um", type=shared.Positive(), help="Their patches' side in µm.")
 @click.option("--patch-px", type=shared.PATCH_PX, help="Their patches' side in pixels, as the encoder saw them.")
 @click.option("--weights", **shared.WEIGHTS)
+@click.option("--device", **shared.DEVICE)
 @click.option("--note", default="", help="Text to show with every result of this model.")
 @shared.slide_options
 @click.version_option(package_name="slidemil")

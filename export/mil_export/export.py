@@ -15,6 +15,7 @@ from mil_engine.backends.gpu.device import Device, open_device
 from mil_engine.backends.ort import OrtEncoder
 from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.errors import BackendError, ModelError, UsageError
+from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.core.storage import temporary_name
 from mil_engine.inputs.discover import find_slides
@@ -70,6 +71,8 @@ class ExportOptions:
     screener_slides: Path | None = None
     """Default: those that `mil-train --slides` noted beside the checkpoint."""
     screener_features: Path | None = None
+    device: AskedDevice = None
+    """Where the screener is fitted, and what `trt` builds for."""
 
 
 def _encoder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[PatchEncoder, Recipe] | None:
@@ -117,11 +120,11 @@ def _slides(options: ExportOptions) -> tuple[list[Source], list[Source]]:
     return calibration, checked
 
 
-def _tensorrt_target() -> Device | None:
+def _tensorrt_target(asked: AskedDevice) -> Device | None:
     try:
-        return open_device(None, "cuda-bindings")
+        return open_device(asked, "cuda-bindings")
     except BackendError as error:
-        if tensorrt.builds_without_gpu():
+        if not isinstance(asked, int) and tensorrt.builds_without_gpu():
             return None
         raise BackendError(
             f"--trt needs the GPU here ({error}); leave it out, and mil-infer builds engines itself"
@@ -163,9 +166,11 @@ def _add_encoders(
         draft.admit("int8", [on_probes], checked_slides, options.slides)
 
 
-def _add_screener(draft: Draft, ensemble: Ensemble, network: PatchEncoder, material: Material, stage: Stage) -> None:
+def _add_screener(
+    draft: Draft, ensemble: Ensemble, network: PatchEncoder, material: Material, device: AskedDevice, stage: Stage
+) -> None:
     try:
-        distilled = distil(draft.bundle(), ensemble, network, material, stage)
+        distilled = distil(draft.bundle(), ensemble, network, material, device, stage)
     except NoScreenerError as reason:
         draft.no_screener = str(reason)
         return
@@ -188,7 +193,7 @@ def export(
     material = None
     if options.screener:
         material = find_material(model, options.screener_slides, options.screener_features, options.slides)
-    device = _tensorrt_target() if options.trt else None
+    device = _tensorrt_target(options.device) if options.trt else None
     network, recipe = _encoder(checkpoint, options) or (None, None)
     folder = temporary_name(out)
     folder.mkdir(parents=True)
@@ -206,7 +211,7 @@ def export(
         if network:
             _add_encoders(draft, network, probes, features.numpy(), slides, options)
         if network and material:
-            _add_screener(draft, checkpoint.ensemble, network, material, stage)
+            _add_screener(draft, checkpoint.ensemble, network, material, options.device, stage)
         if options.trt:
             draft.build_engines(device)
         manifest = draft.bundle().manifest

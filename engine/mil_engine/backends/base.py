@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.model.bundle import Bundle
 from mil_engine.patching.patches import Patches
@@ -88,8 +89,7 @@ class Runtime:
     backend: str = "auto"
     precision: Precision | None = None
     """None takes the fastest of fp32, bf16 and fp16 that passes the self-check."""
-    device: int | None = None
-    """A GPU's number. Naming one rules out the CPU."""
+    device: AskedDevice = None
     decoder: Literal["auto", "cpu", "gpu", "both"] = "auto"
     """Who decodes JPEG tiles beside a GPU backend."""
     cuda_api: Literal["cuda-bindings", "pycuda"] = "cuda-bindings"

@@ -109,16 +109,21 @@ def _way(name: str, bundle: Bundle, runtime: Runtime) -> Way[Backend]:
     )
 
 
+def _allowed(runtime: Runtime) -> list[str]:
+    names = list(BACKENDS) if runtime.backend == "auto" else [runtime.backend]
+    if runtime.device is not None:
+        names = [name for name in names if (name in GPU_BACKENDS) == (runtime.device != "cpu")]
+    if not names:
+        raise UsageError(f"--backend {runtime.backend} does not run on --device {runtime.device}; leave one out")
+    return names
+
+
 def start_backend(bundle: Bundle, runtime: Runtime) -> Backend:
     """The backend that `runtime` names or, for `auto`, the fastest that works. Says which, and why."""
     if runtime.precision and runtime.precision not in bundle.manifest.precisions:
         raise UsageError(
             f"{bundle.folder} holds no {runtime.precision}; add it with `mil-export --precision {runtime.precision}`"
         )
-    if runtime.backend == "auto":
-        names = list(BACKENDS if runtime.device is None else GPU_BACKENDS)
-    else:
-        names = [runtime.backend]
-    choice = first_sound((_way(name, bundle, runtime) for name in names), "See `mil-infer --devices`")
+    choice = first_sound((_way(name, bundle, runtime) for name in _allowed(runtime)), "See `mil-infer --devices`")
     log.info("Using %s on %s in %s. %s", choice.name, choice.started.device, choice.precision, choice.passed_over)
     return choice.started

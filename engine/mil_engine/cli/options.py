@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from mil_engine.core.machine import AskedDevice
+
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path)
@@ -73,6 +75,16 @@ def _shard(context: click.Context, option: click.Parameter, value: str | None) -
     return int(found[1]), int(found[2])
 
 
+def _device(context: click.Context, option: click.Parameter, value: str | None) -> AskedDevice:
+    if value is None:
+        return None
+    if value.lower() == "cpu":
+        return "cpu"
+    if not value.isdecimal():
+        raise click.BadParameter(f"{value} is neither cpu nor a GPU's number, from 0")
+    return int(value)
+
+
 def _only_one(context: click.Context, option: click.Parameter, values: tuple[Path, ...]) -> Path | None:
     if len(values) > 1:
         raise click.BadParameter("this command takes one model; `mil-infer` takes several, also with --watch")
@@ -84,9 +96,9 @@ WEIGHTS: dict[str, Any] = {
     "help": "The encoder's weights, instead of a download.",
 }
 DEVICE: dict[str, Any] = {
-    "type": click.IntRange(0),
-    "metavar": "N",
-    "help": "The GPU to use. Default: the first, if there is one.",
+    "callback": _device,
+    "metavar": "N|cpu",
+    "help": "A GPU's number, or cpu. Default: the first GPU if it works, else the CPU.",
 }
 
 MODEL_HELP = "The bundle. Default: $MIL_MODEL, then ./model.mil."

@@ -1,10 +1,14 @@
-"""The processor, as far as this process may use it."""
+"""The hardware, as far as this process may use it."""
 
 import math
 import os
 import platform
 from functools import cache
 from pathlib import Path
+from typing import Literal
+
+AskedDevice = int | Literal["cpu"] | None
+"""A GPU's number rules out the CPU, and "cpu" every GPU. None takes the first GPU if it works, else the CPU."""
 
 
 @cache

@@ -13,6 +13,7 @@ from PIL import Image
 from mil_engine.backends.base import ENCODER_INPUT, ENCODER_OUTPUT, SCREENER_BATCH, Progress
 from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.machine import AskedDevice
 from mil_engine.inputs.discover import find_slides
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.inputs.slides.slide import SlideOptions
@@ -74,7 +75,9 @@ def find_material(model: Path, slides: Path | None, features: Path | None, optio
     return Material(find_slides([slides] if slides else present), find_features(features) if features else [], options)
 
 
-def distil(bundle: Bundle, ensemble: Ensemble, encoder: PatchEncoder, material: Material, stage: Stage) -> Distilled:
+def distil(
+    bundle: Bundle, ensemble: Ensemble, encoder: PatchEncoder, material: Material, device: AskedDevice, stage: Stage
+) -> Distilled:
     """Write the screener into the unfinished `bundle`. Raises `NoScreenerError`."""
     if len(material.slides) < 2:
         raise NoScreenerError("a screener needs slides to learn from; give --slides DIR, with no labels")
@@ -84,7 +87,9 @@ def distil(bundle: Bundle, ensemble: Ensemble, encoder: PatchEncoder, material: 
     shuffled.sort(key=lambda slide: slide.slide_id not in stored)
     held_out = shuffled[1::HELD_OUT_IN][:TRIAL_SLIDES]
     taught = [slide for slide in shuffled if slide not in held_out][:FIT_SLIDES]
-    gatherer = Gatherer(recipe, px, heads, stored, lambda: start_encoder(encoder, recipe, None)[0], material.options)
+    gatherer = Gatherer(
+        recipe, px, heads, stored, lambda: start_encoder(encoder, recipe, None, device)[0], material.options
+    )
     with closing(gatherer):
         with stage("Slides to try the screener on") as progress:
             trials = gatherer.gather(held_out, band, TRIAL_PATCHES, GATHER_TRIAL_S, FEWEST_PATCHES // 2, progress)
@@ -97,7 +102,7 @@ def distil(bundle: Bundle, ensemble: Ensemble, encoder: PatchEncoder, material: 
     log.info("Fitting the screener on %d patches of %d slides", len(pixels), len(examples))
     del examples
     with stage("Fitting the screener") as progress:
-        screener = fit_screener(ensemble, pixels, features, FIT_S, progress)
+        screener = fit_screener(ensemble, pixels, features, device, FIT_S, progress)
     probes = np.stack([np.asarray(Image.fromarray(each).resize((px, px))) for each in probe_patches(recipe.patch_px)])
     trace(screener, torch.from_numpy(probes[:2]), "batch", [ENCODER_INPUT, ENCODER_OUTPUT], graph)
 

@@ -9,6 +9,7 @@ from torch.nn.functional import mse_loss
 
 from mil_engine.backends.base import Progress
 from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.machine import AskedDevice
 from mil_engine.patching.stain import GLASS
 from mil_export.screener.network import Screener
 from mil_train.network.ensemble import Ensemble
@@ -43,11 +44,11 @@ def _varied(pixels: Tensor) -> Tensor:
 
 @torch.enable_grad()
 def fit_screener(
-    ensemble: Ensemble, pixels: Pixels, features: Floats, most_seconds: float, progress: Progress
+    ensemble: Ensemble, pixels: Pixels, features: Floats, asked: AskedDevice, most_seconds: float, progress: Progress
 ) -> Screener:
     """On a slow processor the schedule is shortened to fit `most_seconds`."""
     torch.manual_seed(0)
-    device = training_device()
+    device = torch.device("cpu") if asked == "cpu" else training_device()
     in_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     pictures, targets = torch.from_numpy(pixels).to(device), torch.from_numpy(features).to(device)
     ensemble.to(device)

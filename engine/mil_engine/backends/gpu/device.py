@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from mil_engine.core.arrays import Floats
 from mil_engine.core.errors import BackendError, install_hint
+from mil_engine.core.machine import AskedDevice
 
 Event = Any
 Kernel = Any
@@ -97,8 +98,10 @@ class Device(ABC):
         return work
 
 
-def open_device(index: int | None, api: str) -> Device:
+def open_device(index: AskedDevice, api: str) -> Device:
     """GPU number `index`, shared by all who ask for it."""
+    if index == "cpu":
+        raise BackendError("--device cpu rules out the GPU")
     module, extra = ("pycuda_device", "pycuda") if api == "pycuda" else ("bindings_device", "gpu")
     try:
         device: Device = import_module(f"mil_engine.backends.gpu.{module}").device(index or 0)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.model.recipe import RecipeKind
 
@@ -19,6 +20,6 @@ class EncoderChoice:
     """A local file or, for `hf-hub:` and transformers models, a folder."""
     precision: Precision | None = None
     """None takes the fastest that matches fp32."""
-    device: int | None = None
+    device: AskedDevice = None
     recipe: RecipeKind | None = None
     """Default: `robust`, or the bundle's, or that of the features already in the folder."""

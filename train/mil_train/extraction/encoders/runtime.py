@@ -9,6 +9,7 @@ import torch
 from mil_engine.backends.base import Encoder
 from mil_engine.backends.ways import Way, first_sound, narrowed, require_parity
 from mil_engine.core.errors import BackendError
+from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.model.parity import FEATURE_LIMITS
 from mil_engine.model.recipe import Recipe
@@ -20,7 +21,7 @@ from mil_train.extraction.encoders.probes import probe_patches
 log = logging.getLogger(__name__)
 
 
-def _ways(network: PatchEncoder, recipe: Recipe, asked: Precision | None, device: int) -> list[Way[Encoder]]:
+def _ways(network: PatchEncoder, recipe: Recipe, asked: Precision | None, device: AskedDevice) -> list[Way[Encoder]]:
     probes = probe_patches(recipe.patch_px)[:8]
     reference = network(torch.from_numpy(probes)).numpy()
 
@@ -31,14 +32,13 @@ def _ways(network: PatchEncoder, recipe: Recipe, asked: Precision | None, device
         precisions: list[Precision] = [asked] if asked else [*fast, "fp32"]
         return Way(f"PyTorch on {where}", lambda: precisions, lambda each: start(network.in_precision(each)), prove)
 
-    if torch.cuda.is_available():
+    if device != "cpu" and torch.cuda.is_available():
         from mil_train.extraction.encoders.cuda import torch_cuda_encoder
 
-        has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+        index = device or 0
+        has_bf16 = torch.cuda.get_device_capability(index) >= (8, 0)
         fast: list[Precision] = [each for each in network.preset.precisions if each != "bf16" or has_bf16]
-        return [
-            pytorch(torch.cuda.get_device_name(device), fast, lambda each: torch_cuda_encoder(each, recipe, device))
-        ]
+        return [pytorch(torch.cuda.get_device_name(index), fast, lambda each: torch_cuda_encoder(each, recipe, index))]
     fast = ["bf16"] if torch.cpu._is_avx512_bf16_supported() else []
     return [
         Way(
@@ -52,13 +52,13 @@ def _ways(network: PatchEncoder, recipe: Recipe, asked: Precision | None, device
 
 
 def start_encoder(
-    network: PatchEncoder, recipe: Recipe, asked: Precision | None, device: int | None = None
+    network: PatchEncoder, recipe: Recipe, asked: Precision | None, device: AskedDevice = None
 ) -> tuple[Encoder, Precision]:
     """The encoder in the precision `asked` or, given None, in the fastest that matches fp32 on probe patches."""
-    if device is not None and device >= torch.cuda.device_count():
+    if isinstance(device, int) and device >= torch.cuda.device_count():
         raise BackendError(f"there is no GPU {device}; PyTorch sees {torch.cuda.device_count()}, numbered from 0")
     if asked == "int8":
         raise BackendError("int8 needs calibration; give an int8 bundle as --encoder")
-    choice = first_sound(_ways(network, recipe, asked, device or 0), "Try another --precision")
+    choice = first_sound(_ways(network, recipe, asked, device), "Try another --precision")
     log.info("Encoding with %s in %s. %s", choice.name, choice.precision, choice.passed_over)
     return choice.started, choice.precision
