@@ -14,6 +14,7 @@ import numpy as np
 from scipy.stats import ttest_rel
 
 from control import regression_control
+from mil_engine.cohort.folds import deal, hold_out
 from mil_engine.cohort.matching import match_files
 from mil_engine.cohort.sheet import Sheets, read_sheets
 from mil_engine.cohort.slides import find_task, join
@@ -21,10 +22,11 @@ from mil_engine.core.errors import MilError
 from mil_engine.core.storage import digest, write_text
 from mil_engine.inputs.discover import find_slides
 from mil_engine.inputs.features.discover import find_features
-from mil_train.cohort.splits import deal, hold_out
+from mil_engine.validation.figures import slide_figures
+from mil_engine.validation.metrics import patch_figures
+from mil_engine.validation.predictions import as_arrays
 from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations
-from mil_train.evaluation.metrics import as_arrays, patch_figures, slide_figures
 from mil_train.evaluation.predict import predict
 from mil_train.extraction.extract import extract
 from mil_train.training.fit import fit

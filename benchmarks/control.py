@@ -6,8 +6,8 @@ from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from mil_engine.validation.predictions import Prediction
 from mil_train.cohort.splits import hide_labels
-from mil_train.evaluation.predict import Prediction
 
 
 def regression_control(store, training, testing, task, config):

@@ -15,12 +15,12 @@ from mil_engine.bench.measure import peak_megabytes
 from mil_engine.cohort.slides import Slide
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
+from mil_engine.validation.figures import auc
 from mil_export.heads import export_head
 from mil_train.catalogue import BACKBONES
 from mil_train.cohort.splits import Division
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
-from mil_train.evaluation.metrics import auc
 from mil_train.evaluation.predict import predict
 from mil_train.methods.mixture import SharePrior
 from mil_train.network.ensemble import Blend, Ensemble

@@ -53,7 +53,7 @@ def edited_bundle(lab, folder, **changes):
 
 
 def read_csv(path):
-    with Path(path).open(newline="", encoding="utf-8") as file:
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 

@@ -10,9 +10,10 @@ from mil_engine.core.errors import CohortError
 from mil_engine.inputs.features.bag import Bag, Layout, Twins
 from mil_engine.inputs.features.files import write_features
 from mil_engine.inputs.source import Source
-from mil_engine.model.checked import Checked, background
+from mil_engine.model.checked import Checked, Traits, background
 from mil_engine.model.task import Task
 from mil_engine.validation.calibrate import calibrate, weigh_votes
+from mil_engine.validation.operating import OperatingPoint
 from mil_train.cohort.splits import divide
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
@@ -151,7 +152,9 @@ def test_held_out_slides_silence_a_useless_vote(rng):
 def test_a_sensitivity_holds_on_new_slides_or_is_refused(rng):
     def reached(positives):
         labels = np.repeat([0, 1], positives)
-        calibration = calibrate(np.c_[0 * labels, rng.normal(2 * labels)], labels, BINARY, 0.95)
+        calibration = calibrate(
+            np.c_[0 * labels, rng.normal(2 * labels)], labels, BINARY, OperatingPoint(target_sensitivity=0.95)
+        )
         new = calibration.probabilities(np.c_[np.zeros(1000), rng.normal(2, size=1000)])
         return np.mean(new[:, 1] >= calibration.threshold)
 
@@ -194,12 +197,12 @@ def test_doubts_about_size_stain_and_a_shift_of_all_scores(rng):
 
     usual = np.float32([0.6, 1.1, 0.6])
     checked = Checked.around([2, *[100, 400] * 10, 5000], [background(scores(100)) for _ in range(20)], [usual], [])
-    assert not checked.doubts(scores(300, lesion=60), usual * 0.4)
+    assert not checked.doubts(Traits.of(scores(300, lesion=60), usual * 0.4))
     for found, said in (
-        (checked.doubts(scores(1000), usual), "it has 1,000"),
-        (checked.doubts(scores(30), None), "it has 30"),
-        (checked.doubts(scores(300), usual[[0, 2, 1]]), "its stain"),
-        (checked.doubts(scores(300, shift=1.5), usual), "as a whole"),
-        (checked.doubts(scores(300, shift=-1.5), usual), "as a whole"),
+        (checked.doubts(Traits.of(scores(1000), usual)), "it has 1,000"),
+        (checked.doubts(Traits.of(scores(30), None)), "it has 30"),
+        (checked.doubts(Traits.of(scores(300), usual[[0, 2, 1]])), "its stain"),
+        (checked.doubts(Traits.of(scores(300, shift=1.5), usual)), "as a whole"),
+        (checked.doubts(Traits.of(scores(300, shift=-1.5), usual)), "as a whole"),
     ):
         assert [said in reason for reason in found] == [True]

@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mil_engine.cohort.folds import deal
 from mil_engine.cohort.sheet import Sheets, read_sheets
 from mil_engine.cohort.slides import Slide, find_task, join
 from mil_engine.core import limits
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
-from mil_train.cohort.splits import deal, divide, hide_labels
+from mil_train.cohort.splits import divide, hide_labels
 from mil_train.config import resolve
 
 CLEAN = "slide_id,case_id,label,split\n007,p1,Tumor,train\nZoë 1.2,p2,normal,train\nc,p3,,train\nd,p4,Tumor,test\n"

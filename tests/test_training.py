@@ -16,12 +16,15 @@ from mil_engine.core.errors import CohortError
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.model.task import Task
+from mil_engine.validation import figures
 from mil_engine.validation.calibrate import calibrate
+from mil_engine.validation.operating import OperatingPoint
+from mil_engine.validation.predictions import as_arrays
 from mil_train.catalogue import BACKBONES
 from mil_train.cohort.splits import hide_labels
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
-from mil_train.evaluation import annotations, metrics
+from mil_train.evaluation import annotations
 from mil_train.evaluation.predict import predict
 from mil_train.network.checkpoint import Checkpoint
 from mil_train.training import loop
@@ -66,10 +69,10 @@ def test_each_method_and_backbone_learns(tmp_path, monkeypatch, method, backbone
     store = BagStore(slides, 1)
     checkpoint = fit(store, [slide for slide in slides if slide.split == "train"], task, config).checkpoint
     predictions = predict(checkpoint, store, [slide for slide in slides if slide.split == "test"])
-    assert metrics.slide_figures(*metrics.as_arrays(predictions), task)["auc"] > 0.9
+    assert figures.slide_figures(*as_arrays(predictions), task)["auc"] > 0.9
     if task.has_negative:
         truth = [(np.arange(len(each.patch_scores)) < 4) & (each.slide.label > 0) for each in predictions]
-        assert metrics.auc(np.concatenate(truth), np.concatenate([each.patch_scores for each in predictions])) > 0.85
+        assert figures.auc(np.concatenate(truth), np.concatenate([each.patch_scores for each in predictions])) > 0.85
 
 
 def test_hidden_labels_and_test_slides_do_not_reach_the_model(tmp_path):
@@ -173,7 +176,7 @@ def test_figures_equal_scikit_learns(classes):
     truth, probabilities = rng.integers(classes, size=60), rng.dirichlet(np.ones(classes), 60)
     predicted = probabilities.argmax(1)
     task, average = Task(classes=list("abc")[:classes], has_negative=False), "binary" if classes == 2 else "macro"
-    found = metrics.slide_figures(truth, predicted, probabilities, task)
+    found = figures.slide_figures(truth, predicted, probabilities, task)
     scores = probabilities[:, 1] if classes == 2 else probabilities
     assert found["auc"] == pytest.approx(reference.roc_auc_score(truth, scores, multi_class="ovr"))
     assert found["f1"] == pytest.approx(reference.f1_score(truth, predicted, average=average))
@@ -187,7 +190,7 @@ def test_calibration_undoes_overconfidence_and_meets_a_sensitivity():
     rng = np.random.default_rng(0)
     odds = rng.normal(0, 2, 4000)
     labels, logits = (rng.logistic(size=4000) < odds).astype(int), np.c_[np.zeros(4000), 5 * odds + 3]
-    calibration = calibrate(logits, labels, BINARY, 0.95)
+    calibration = calibrate(logits, labels, BINARY, OperatingPoint(target_sensitivity=0.95))
     probabilities = calibration.probabilities(logits)
     assert probabilities[:, 1] == pytest.approx(1 / (1 + np.exp(-odds)), abs=0.03)
     assert 0.95 <= np.mean([calibration.decide(row) for row in probabilities[labels == 1]]) < 0.951

@@ -11,6 +11,7 @@ import torch
 
 from control import regression_control
 from mil_engine.backends.base import HeadOutputs, no_progress
+from mil_engine.cohort.folds import deal, hold_out
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.discover import find_features
@@ -20,10 +21,11 @@ from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Manifest
 from mil_engine.scoring.judge import judge
 from mil_engine.scoring.pipeline import encode_section, open_section
-from mil_train.cohort.splits import deal, hold_out
+from mil_engine.validation.figures import slide_figures
+from mil_engine.validation.metrics import patch_figures
+from mil_engine.validation.predictions import as_arrays
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
-from mil_train.evaluation.metrics import as_arrays, patch_figures, slide_figures
 from mil_train.evaluation.predict import predict
 from mil_train.extraction.encoders.choice import EncoderChoice
 from mil_train.extraction.extract import Extractor

@@ -17,15 +17,17 @@ from mil_engine.core.precision import Precision
 from mil_engine.core.storage import file_sha256, temporary_name
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.inputs.source import Source
-from mil_engine.model.bundle import HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file
+from mil_engine.model.bundle import CARD, HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file
+from mil_engine.model.card import Card
 from mil_engine.model.recipe import Recipe
 from mil_engine.model.screening import SCREENER, Screening
 from mil_export.checks import check_slides, failure, require
+from mil_train.extraction.encoders.presets import licence_of
 from mil_train.network.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-OUR_FILES = (MANIFEST, HEAD, PROBES, SCREENER, "encoder*.onnx", "encoder*.onnx.data", "*.plan")
+OUR_FILES = (MANIFEST, CARD, HEAD, PROBES, SCREENER, "encoder*.onnx", "encoder*.onnx.data", "*.plan")
 
 
 class Draft:
@@ -34,6 +36,7 @@ class Draft:
     ) -> None:
         self.folder, self.about, self.recipe, self.note = folder, checkpoint.about, recipe, note
         self.asked = asked
+        self.card = (checkpoint.card or Card()).model_copy(update={"licence": licence_of(recipe)})
         self._probes: dict[str, NDArray[Any]] = {}
         self.screening: Screening | None = None
         self.no_screener = ""
@@ -63,6 +66,8 @@ class Draft:
             plans=self.plans,
             parity=self.checks,
             int8_error=self.int8_error,
+            card=self.card,
+            trained_on=self.about.trained_on,
         )
         return Bundle(self.folder, manifest)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from mil_engine.cli import judging
 from mil_engine.cli import options as shared
 from mil_engine.cli.console import Command, printable, progress_bar, say
 from mil_train.catalogue import BACKBONES, METHODS, RIVALS
@@ -43,29 +44,10 @@ encoder_options = shared.group(
     (["--precision"], shared.precision_option(shared.PRECISIONS, "auto: the fastest that matches fp32.")),
     (["--device"], shared.DEVICE),
 )
-sheet_options = shared.group(
-    "sheets",
-    shared.late("mil_engine.cohort.sheet:Sheets"),
-    (
-        ["--labels"],
-        {"type": shared.PATH, "required": True, "help": "CSV or xlsx: slide_id, label, and perhaps case_id and split."},
-    ),
-    (
-        ["--slide-table"],
-        {"type": shared.PATH, "help": "Slides and their patients, when --labels has a row per patient."},
-    ),
-    (["--splits"], {"type": shared.PATH, "help": "A file with train, val and test columns of slide ids."}),
-    *(
-        ([f"--{name}-column"], {"metavar": "NAME", "help": f"The {name} column, if it cannot be told{more}."})
-        for name, more in (("slide", ""), ("label", ""), ("case", "; '' for none"), ("split", "; '' for none"))
-    ),
-    (["--sheet", "tab"], {"metavar": "NAME", "help": "The workbook's tab, if several could be the table."}),
-    (["--label-as"], {"multiple": True, "metavar": "OLD=NEW", "help": "Read a label as another; OLD= for no label."}),
-)
 annotation_options = shared.group(
     "annotations",
     shared.late("mil_train.evaluation.annotations:Annotations"),
-    (["--annotations", "folder"], {"type": shared.FOLDER, "help": "ASAP XML or GeoJSON outlines, for patch AUC only."}),
+    (["--annotations", "folder"], {"type": shared.FOLDER, "help": "ASAP XML or GeoJSON outlines, for patch AUC."}),
     (
         ["--lesion-group", "lesion_groups"],
         {"multiple": True, "metavar": "NAME", "help": "A further group that is lesion."},
@@ -99,19 +81,9 @@ def _extract(
     return ids
 
 
-def _say_metrics(metrics: dict[str, Any], out: Path) -> None:
-    names = ("auc", "accuracy", "f1", "sensitivity", "specificity", "patch_auc")
-    figures = ", ".join(f"{name} {metrics[name]:.3f}" for name in names if metrics.get(name) is not None)
-    if metrics["slides"]:
-        say(f"On {metrics['evaluated_on']} ({metrics['slides']} slides): {figures}")
-    else:
-        say("Not evaluated, since no slide was held out; give --folds, or test rows")
-    say(f"Report: {out / 'report.html'}")
-
-
 @main.command("extract", cls=Command)
 @click.argument("slides", metavar="SLIDE_OR_DIR...", nargs=-1, required=True, type=shared.PATH)
-@click.option("--out", type=shared.FOLDER, default="features", show_default=True)
+@click.option("--out", type=shared.FOLDER, default="features", show_default=True, help="Where the features go.")
 @encoder_options
 @shared.slide_options
 @shared.shard_option
@@ -135,19 +107,21 @@ def extract_command(
     "--features", type=shared.PATH, help="Feature files. With --slides, where to put them. Default: OUT/features."
 )
 @click.option("--slides", type=shared.FOLDER, help="Slides, to extract first.")
-@sheet_options
-@click.option("--out", type=shared.FOLDER, default="run", show_default=True)
-@click.option("--backbone", type=click.Choice(list(BACKBONES)), help="Default: abmil.")
-@click.option("--seed", type=int, help="Default: 0.")
-@click.option("--folds", type=int, metavar="K", help="Also cross-validate over K folds of patients.")
+@judging.sheet_options
+@click.option("--out", type=shared.FOLDER, default="run", show_default=True, help="Where the run goes.")
+@click.option("--backbone", type=click.Choice(list(BACKBONES)), help="The MIL network. Default: abmil.")
+@click.option("--seed", type=int, help="Of every random choice. Default: 0.")
+@click.option("--folds", type=int, metavar="K", help="Also cross-validate over K folds of patients or sites.")
 @click.option("--labelled-fraction", type=float, metavar="F", help="Hide the labels of all but this share of patients.")
 @click.option("--negative-class", metavar="NAME", help="The class that means no finding; '' for none.")
-@click.option("--target-sensitivity", type=float, help="Set the threshold for this sensitivity on held-out slides.")
-@click.option("--preset", type=click.Choice(["default", "paper"]))
+@judging.threshold_options
+@judging.reporting_options
+@click.option("--preset", type=click.Choice(["default", "paper"]), help="paper follows the method's paper literally.")
 @click.option(
     "--config", "config_file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="TOML settings."
 )
 @annotation_options
+@click.option("--learn-outlines", is_flag=True, default=None, help="Also learn from the training slides' outlines.")
 @encoder_options
 @shared.slide_options
 @shared.ray_option
@@ -181,19 +155,17 @@ def _train(
     task = find_task(rows, config.negative_class)  # a fault in the sheet should show before hours of extraction
     features = features or out / "features"
     own: list[Source] = []
+    outlined = annotations if annotations.folder else None
 
     from mil_train.provenance import Provenance
-    from mil_train.run import require_room_for_run, train
+    from mil_train.run import prepare, require_room_for_run, train
 
     require_room_for_run(out, rows, config)
     if slides:
         found = find_slides([slides])
         matched = match_files(rows, found)
         listed = [source for _, source in matched]
-        if config.target_sensitivity:
-            from mil_train.training.fit import plan
-
-            plan([slide for slide in join(rows, found, task) if slide.split != "test"], task, config)
+        prepare([slide for slide in join(rows, found, task) if slide.split != "test"], task, config, outlined)
         ids = _extract(listed, features, encoder, options, ray_address)
         own = [Source(name, features.absolute() / f"{name}.h5") for name in dict.fromkeys(ids)]
         if failures := len(listed) - len(ids):
@@ -202,12 +174,10 @@ def _train(
             )
 
     with progress_bar("Training rounds") as progress:
-        metrics = train(
-            own or features, sheets, out, config, annotations if annotations.folder else None, ray_address, progress
-        )
+        metrics = train(own or features, sheets, out, config, outlined, ray_address, progress)
     if slides:
         Provenance([source.path for row, source in matched if row.split != "test"], features).save(out)
-    _say_metrics(metrics, out)
+    judging.say_metrics(metrics, out)
     say(f"Model: {out / 'model.pt'}")
 
 
@@ -224,12 +194,36 @@ for method, entry in METHODS.items():
 
 @main.command("evaluate", cls=Command)
 @click.argument("model", type=shared.PATH)
-@click.option("--features", type=shared.PATH, required=True)
-@sheet_options
+@click.option("--features", type=shared.PATH, required=True, help="Feature files of the model's recipe.")
+@judging.sheet_options
+@judging.reporting_options
 @annotation_options
-@click.option("--out", type=shared.FOLDER, default="eval", show_default=True)
-def evaluate_command(model: Path, features: Path, sheets: Sheets, annotations: Annotations, out: Path) -> None:
+@click.option("--out", type=shared.FOLDER, default="eval", show_default=True, help="Where the report goes.")
+def evaluate_command(
+    model: Path, features: Path, sheets: Sheets, annotations: Annotations, out: Path, **reporting: Any
+) -> None:
     """Evaluate MODEL (model.pt) on the sheet's test rows, or on every labelled row if it has no splits."""
+    from mil_engine.validation.metrics import Reporting
     from mil_train.run import evaluate
 
-    _say_metrics(evaluate(model, features, sheets, out, annotations if annotations.folder else None), out)
+    outlined = annotations if annotations.folder else None
+    judging.say_metrics(evaluate(model, features, sheets, out, outlined, Reporting(**reporting)), out)
+
+
+@main.command("compare", cls=Command)
+@click.argument("run_a", type=shared.FOLDER)
+@click.argument("run_b", type=shared.FOLDER)
+def compare_command(run_a: Path, run_b: Path) -> None:
+    """Compare two runs, evaluations or validations on the slides that both judged, paired over patients."""
+    from mil_engine.validation.compare import compare
+    from mil_engine.validation.figures import NAMES
+
+    found = compare(run_a, run_b)
+    say(f"A is {run_a} and B is {run_b}, on {found.slides} slides of {found.patients} patients")
+    if found.left_out:
+        say(f"Left out: {found.left_out} slides that only one of them judged")
+    say(f"{'':18}{'A':>6}{'B':>7}{'B - A':>8}  95% interval")
+    for name, (a, b, gain) in found.figures.items():
+        verdict = "B is better" if gain.low > 0 else "A is better" if gain.high < 0 else "no difference shown"
+        interval = f"{gain.low:+.3f} to {gain.high:+.3f}"
+        say(f"{NAMES[name]:18}{a.value:6.3f}{b.value:7.3f}{gain.value:+8.3f}  {interval}  {verdict}")

@@ -1,122 +1,60 @@
 """Training and evaluation from files to files: the API behind `mil-train`."""
 
-import json
 import logging
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
 from mil_engine.backends.base import Progress, no_progress
 from mil_engine.cohort.columns import key
+from mil_engine.cohort.copies import Marks, copies_together, unseen
 from mil_engine.cohort.sheet import Row, Sheets, read_sheets
-from mil_engine.cohort.slides import Slide, describe, find_task, join
+from mil_engine.cohort.slides import Slide, count_cohort, describe, find_task, join, rows_to_judge
+from mil_engine.core.arrays import Mask
 from mil_engine.core.cluster import spread
-from mil_engine.core.errors import CohortError
+from mil_engine.core.errors import CohortError, UsageError
 from mil_engine.core.storage import digest, file_sha256, write_text
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.inputs.source import Source
-from mil_engine.outputs.text import csv_text
-from mil_engine.validation.calibrate import MIN_SLIDES
-from mil_train.cohort.copies import copies_together, unseen
+from mil_engine.model.card import Card
+from mil_engine.model.task import Task
+from mil_engine.validation.finished import EVALUATION_FILES, input_hash, require_room
+from mil_engine.validation.metrics import Metrics, Reporting, all_metrics, by_group
+from mil_engine.validation.predictions import Prediction
+from mil_engine.validation.report import Report, evaluation_of
+from mil_engine.validation.sites import site_alone
 from mil_train.cohort.splits import hide_labels, why_few_held_out
 from mil_train.cohort.store import BagStore, require_same
 from mil_train.config import Config, TrainingConfig
 from mil_train.evaluation.annotations import Annotations
-from mil_train.evaluation.folds import Folds
-from mil_train.evaluation.metrics import all_metrics, as_arrays, slide_figures
-from mil_train.evaluation.predict import Prediction, predict
-from mil_train.evaluation.report import report
-from mil_train.finished import EVALUATION_FILES, RUN_FILES, input_hash, require_room
+from mil_train.evaluation.folds import Fold, Folds, make_folds
+from mil_train.evaluation.notes import findings, shortfalls
+from mil_train.evaluation.plots import training_plots
+from mil_train.evaluation.predict import predict, read_outlines
+from mil_train.evaluation.unlabelled import UNLABELLED, unlabelled_csv
+from mil_train.extraction.encoders.presets import licence_of
 from mil_train.network.checkpoint import Checkpoint
 from mil_train.training.fit import Fitted, fit, plan
-from mil_train.training.loop import History
 
 log = logging.getLogger(__name__)
 
-Metrics = dict[str, Any]
-
-
-def _write_evaluation(
-    out: Path,
-    checkpoint: Checkpoint,
-    store: BagStore,
-    predictions: Sequence[Prediction],
-    metrics: Metrics,
-    histories: Sequence[History] = (),
-    notes: Sequence[str] = (),
-) -> None:
-    classes = checkpoint.about.task.classes
-    rows = [
-        [
-            each.slide.slide_id,
-            each.slide.case_id,
-            classes[each.slide.label or 0],
-            classes[each.label],
-            *each.probabilities,
-        ]
-        for each in predictions
-    ]
-    header = ["slide_id", "case_id", "label", "predicted", *(f"probability_{name}" for name in classes)]
-    write_text(out / "metrics.json", json.dumps(metrics, indent=1, allow_nan=False))
-    write_text(out / "predictions.csv", csv_text([header, *rows]))
-    write_text(out / "report.html", report(checkpoint, store, predictions, metrics, histories, notes))
+RUN_FILES = (*EVALUATION_FILES, UNLABELLED, "config.toml", "model.pt")
 
 
 def _on_validation(fitted: Fitted) -> list[Prediction]:
     """From the members that did not train on each slide. They chose their round on it, so it flatters a little."""
     calibration = fitted.checkpoint.about.calibration
-    probabilities = {slide: calibration.probabilities(logits) for slide, logits in fitted.validation.items()}
     return [
-        Prediction(slide, p, calibration.decide(p), np.empty(0, np.float32), None) for slide, p in probabilities.items()
+        Prediction.of(slide, calibration.probabilities(logits), calibration, is_doubted=False)
+        for slide, logits in fitted.validation.items()
     ]
 
 
-def _findings(fitted: Fitted) -> list[str]:
-    """What the held-out slides decided."""
-    checked, lines = fitted.checkpoint.about.checked, []
-    assert checked
-    lines.append(
-        "Checked on slides of {:,} to {:,} patches; far smaller or larger ones need review".format(*checked.patches)
-    )
-    if (calibration := fitted.checkpoint.about.calibration).target_sensitivity:
-        lines.append(
-            f"For a sensitivity of {calibration.target_sensitivity:g}, a slide is positive from a probability of "
-            f"{calibration.threshold:.3f}"
-        )
-    if fitted.influence:
-        lines.append("Votes: " + ", ".join(f"{name} {share:.0%}" for name, share in fitted.influence.items()))
-    return lines
-
-
-def _shortfalls(fitted: Fitted, why_few: str) -> list[str]:
-    """What the cohort or its features lack, and what follows from that."""
-    about, lines = fitted.checkpoint.about, []
-    assert about.checked
-    if not fitted.stopped_early:
-        lines.append("Too few labelled patients to stop early: the schedule was fixed")
-    if not about.calibration.slides:
-        lines.append(
-            f"Not calibrated, so every result will need review: that takes {MIN_SLIDES} held-out slides of each class. "
-            + why_few
-        )
-    lacks = {
-        "evened-out stain": not about.checked.stains,
-        "twins (patches encoded again in other colours and focus)": about.model.damping and not about.checked.shifts,
-    }
-    if lacking := [name for name, missing in lacks.items() if missing]:
-        lines.append(
-            f"These features lack {' and '.join(lacking)}, so another stain or scanner can change the answers; "
-            "given the slides, `mil-train extract` into a new folder adds both"
-        )
-    return lines
-
-
-def _labelled(slides: Sequence[Slide]) -> list[Slide]:
-    return [slide for slide in slides if slide.label is not None]
+def _marks(store: BagStore) -> Marks:
+    return {source: each.marks for source, each in store.moments.items()}
 
 
 def require_room_for_run(out: Path, rows: Sequence[Row], config: Config) -> str:
@@ -124,6 +62,39 @@ def require_room_for_run(out: Path, rows: Sequence[Row], config: Config) -> str:
     found = digest(sorted((key(row.slide_id), key(row.label), row.split or "") for row in rows), config.toml())
     require_room(out, RUN_FILES, "settings_hash", found)
     return found
+
+
+def prepare(
+    training: Sequence[Slide], task: Task, config: Config, annotations: Annotations | None
+) -> tuple[str, list[Fold]]:
+    """The folds, after every refusal that needs no features."""
+    if config.learn_outlines and not annotations:
+        raise UsageError("--learn-outlines needs --annotations")
+    if annotations:
+        annotations.files()
+    Reporting(class_order=config.class_order).order(task)
+    plan(training, task, config)
+    return make_folds(training, task, config)
+
+
+def _outlines(annotations: Annotations, store: BagStore, training: Sequence[Slide], task: Task) -> dict[Source, Mask]:
+    if not (found := read_outlines(annotations, store, training, task)):
+        raise CohortError(
+            f"{annotations.folder} outlines no lesion on a labelled training slide; add some, or leave out "
+            "--learn-outlines"
+        )
+    return found
+
+
+def _out_of_fold(folds: Folds, store: BagStore, ray_address: str | None, progress: Progress) -> list[Prediction]:
+    indices, by_fold = range(len(folds.folds)), {}
+    if indices and ray_address:
+        by_fold = dict(spread(ray_address, folds.worker, indices, gpus=torch.cuda.is_available()))
+    else:
+        for index in indices:
+            log.info("Fold %d of %d", index + 1, len(indices))
+            by_fold[index] = folds.run(index, store, progress)
+    return [prediction for index in indices for prediction in by_fold[index]]
 
 
 def train(
@@ -143,69 +114,86 @@ def train(
     unread = [slide for slide in slides if slide.split == "test" and slide.label is None]
     slides = [slide for slide in slides if slide.split != "test" or slide.label is not None]
     store = BagStore(slides, config.training.cache_gb)
-    slides = copies_together(slides, store)
-    hashes["input_hash"] = input_hash(slides, store, config.toml())
-    require_room(out, RUN_FILES, "input_hash", hashes["input_hash"])
+    slides = copies_together(slides, _marks(store))
     training = [slide for slide in slides if slide.split != "test"]
-    testing = [slide for slide in slides if slide.split == "test"] + unread
-    notes = describe(hide_labels(training, task, config.labelled_fraction, config.seed) + testing, task)
+    testing = [slide for slide in slides if slide.split == "test"]
+    shown = hide_labels(training, task, config.labelled_fraction, config.seed)
+    notes = describe(shown + testing + unread, task)
+    folds_by, parts = prepare(training, task, config, annotations)
+    outlines = _outlines(annotations, store, training, task) if annotations and config.learn_outlines else {}
+    if outlines:
+        count = sum(slide.source in outlines and slide.label is not None for slide in shown)
+        notes.append(f"Learning from the outlines of {count} slides")
+    drawn = [(source.slide_id, mask.nonzero()[0].tolist()) for source, mask in outlines.items()]
+    hashes["input_hash"] = input_hash(slides, _marks(store), config.toml(), drawn)
+    require_room(out, RUN_FILES, "input_hash", hashes["input_hash"])
     for line in notes:
         log.info("%s", line)
-    if annotations:
-        annotations.files()
-    plan(training, task, config)  # a refusal should come before the folds' work
+
     states = out.absolute() / ".unfinished"
-    folds = Folds(training, task, config, annotations, states) if config.folds else None
-
-    by_fold: dict[int, list[Prediction]] = {}
-    if folds and ray_address:
-        by_fold = dict(spread(ray_address, folds.worker, range(folds.count), gpus=torch.cuda.is_available()))
-    elif folds:
-        for fold in range(folds.count):
-            log.info("Fold %d of %d", fold + 1, folds.count)
-            by_fold[fold] = folds.run(fold, store, progress)
+    out_of_fold = _out_of_fold(Folds(parts, task, config, annotations, states, outlines), store, ray_address, progress)
     fitted = fit(store, training, task, config, states, progress)
-    for line in (shortfalls := _shortfalls(fitted, why_few_held_out(training, task, config))):
+    for line in (lacking := shortfalls(fitted, why_few_held_out(training, task, config))):
         log.warning("%s", line)
-    for line in (findings := _findings(fitted)):
+    for line in (found := findings(fitted)):
         log.info("%s", line)
-    notes += findings + shortfalls
 
-    out_of_fold = [prediction for fold in sorted(by_fold) for prediction in by_fold[fold]]
-    if _labelled(testing):
-        evaluated_on, predictions = "test", predict(fitted.checkpoint, store, _labelled(testing), annotations)
+    checkpoint, about = fitted.checkpoint, fitted.checkpoint.about
+    if testing:
+        evaluated_on, predictions = "test", predict(checkpoint, store, testing, annotations)
     elif out_of_fold:
         evaluated_on, predictions = "out-of-fold", out_of_fold
     else:
         evaluated_on, predictions = "validation" if fitted.validation else "nothing", _on_validation(fitted)
-    metrics = all_metrics(predictions, task, evaluated_on) | hashes
-    if by_fold:
-        metrics["folds"] = [slide_figures(*as_arrays(by_fold[fold]), task) for fold in sorted(by_fold)]
-    _write_evaluation(out, fitted.checkpoint, store, predictions, metrics, fitted.histories, notes)
+    reporting = Reporting(config.prevalence, config.class_order)
+    metrics = all_metrics(predictions, task, about.calibration, evaluated_on, reporting) | hashes
+    metrics["site_alone"] = site_alone(shown + testing, task)
+    if out_of_fold:
+        by_fold = by_group(out_of_fold, lambda each: each.fold, reporting.order(task))
+        metrics |= {"folds_by": folds_by, "folds": [{"fold": name} | figures for name, figures in by_fold.items()]}
+    card = Card(
+        method=f"{config.rival or config.method} on {config.backbone}, with the {config.preset} preset",
+        licence=licence_of(about.recipe),
+        class_order=[task.classes[label] for label in reporting.order(task)] or None,
+        trained_on=count_cohort(shown, task),
+        evaluations=evaluation_of(metrics),
+    )
+    title, plots = (
+        f"{about.method} on {about.backbone}",
+        training_plots(checkpoint, store, predictions, fitted.histories),
+    )
+    Report(title, about, card, predictions, metrics, reporting, notes + found + lacking, plots).write(out)
+    if unlabelled := [slide for slide in shown if slide.label is None]:
+        write_text(out / UNLABELLED, unlabelled_csv(predict(checkpoint, store, unlabelled), task))
     write_text(out / "config.toml", config.toml())
-    fitted.checkpoint.save(out / "model.pt")
+    replace(checkpoint, card=card).save(out / "model.pt")
     shutil.rmtree(states, ignore_errors=True)
     return metrics
 
 
-def evaluate(model: Path, features: Path, sheets: Sheets, out: Path, annotations: Annotations | None = None) -> Metrics:
+def evaluate(
+    model: Path,
+    features: Path,
+    sheets: Sheets,
+    out: Path,
+    annotations: Annotations | None = None,
+    reporting: Reporting | None = None,
+) -> Metrics:
     """Score the sheet's test rows, or every labelled row of a sheet without splits, less the training slides."""
     checkpoint = Checkpoint.load(model)
-    about, rows = checkpoint.about, read_sheets(sheets)
-    has_splits = any(row.split for row in rows)
-    rows = [row for row in rows if row.label and (row.split == "test" or not has_splits)]
-    if not rows:
-        raise CohortError(f"{sheets.labels}: no labelled {'test ' if has_splits else ''}rows to evaluate; add some")
+    about, card, reporting = checkpoint.about, checkpoint.card, (reporting or Reporting()).given(checkpoint.card)
+    rows, evaluated_on = rows_to_judge(read_sheets(sheets), sheets.labels)
     slides = join(rows, find_features(features), about.task)
     store = BagStore(slides, TrainingConfig().cache_gb)
     first, bag = next(store.bags(slides[:1]))
     require_same(first.source, bag, about.recipe, about.width, about.peer, str(model))
-    identity = input_hash(slides, store, file_sha256(model))
+    identity = input_hash(slides, _marks(store), file_sha256(model))
     require_room(out, EVALUATION_FILES, "input_hash", identity)
-    predictions = predict(checkpoint, store, unseen(slides, store, set(about.trained_on)), annotations)
-    metrics = all_metrics(predictions, about.task, "test" if has_splits else "all labelled rows")
-    left_out = len(slides) - len(predictions)
-    metrics |= {"input_hash": identity, "training_slides_left_out": left_out}
-    notes = [f"{left_out} slides were left out: the model was trained on them, or on their patients"] * bool(left_out)
-    _write_evaluation(out, checkpoint, store, predictions, metrics, notes=notes)
+    new = unseen(copies_together(slides, _marks(store)), _marks(store), set(about.trained_on))
+    predictions = predict(checkpoint, store, new, annotations)
+    metrics = all_metrics(predictions, about.task, about.calibration, evaluated_on, reporting)
+    metrics |= {"input_hash": identity, "site_alone": site_alone(new, about.task)}
+    metrics["training_slides_left_out"] = len(slides) - len(new)
+    title, plots = f"Evaluation of {about.method} on {about.backbone}", training_plots(checkpoint, store, predictions)
+    Report(title, about, card, predictions, metrics, reporting, plots=plots).write(out)
     return metrics

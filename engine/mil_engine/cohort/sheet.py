@@ -21,10 +21,12 @@ from mil_engine.cohort.columns import (
     possible_patients,
     split_column,
 )
-from mil_engine.cohort.labels import cell_value, meanings
+from mil_engine.cohort.labels import cell_value, label_text, meanings
 from mil_engine.cohort.table import Table, read_table
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.source import strip_suffixes
+
+MERGED = {"label": "labels", "case_id": "patients", "split": "splits", "site": "sites", "fold": "folds"}
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Sheets:
     """Of the workbook `labels`."""
     label_as: tuple[str, ...] = ()
     """Each is `OLD=NEW`, or `OLD=` for no label."""
+    site_column: str | None = None
+    fold_column: str | None = None
+    """Each is empty if there is none."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ class Row:
     """The id as it was written."""
     groups: Mapping[str, str] = field(default_factory=dict)
     """Its cells in unused columns that may be the patient."""
+    site: str = ""
+    fold: str = ""
 
     @property
     def name(self) -> str:
@@ -117,17 +124,21 @@ def _table_rows(table: Table, sheets: Sheets, labelled: bool, by_patient: bool) 
     label = named_column(table, sheets.label_column, LABEL_HEADERS) if labelled else None
     is_overruled = sheets.splits and path != sheets.splits
     split = None if is_overruled else split_column(table, own(sheets.split_column), {slide, case, label})
-    label = label_column(table, sheets.label_column, {slide, case, split}) if labelled else None
+    site = named_column(table, own(sheets.site_column), ("site",))
+    fold = named_column(table, own(sheets.fold_column), ("fold",))
+    site, fold = (None if at in (slide, case, label, split) else at for at in (site, fold))
+    label = label_column(table, sheets.label_column, {slide, case, split, site, fold}) if labelled else None
     is_settled = sheets.case_column is not None or sheets.slide_table or not labelled
-    suspects = [] if is_settled else possible_patients(table, slide, case, {slide, case, split, label})
+    suspects = [] if is_settled else possible_patients(table, slide, case, {slide, case, split, label, site, fold})
     for number, cells in table.rows:
         where = f"{path}, row {number}"
-        name, label_cell, case_cell, split_cell = (
-            "" if at is None else cells[at] for at in (slide, label, case, split)
+        name, label_cell, case_cell, split_cell, site_cell, fold_cell = (
+            "" if at is None else cells[at] for at in (slide, label, case, split, site, fold)
         )
         if name:
             groups = {column_name(table, at): cells[at] for at in suspects if cell_value(cells[at])}
-            yield Row(name, label_cell, cell_value(case_cell), _split(split_cell, where), where, groups=groups)
+            row = Row(name, label_cell, cell_value(case_cell), _split(split_cell, where), where, groups=groups)
+            yield replace(row, site=label_text(cell_value(site_cell)), fold=label_text(cell_value(fold_cell)))
         elif label_cell:
             raise CohortError(f"{where}: a label without an id; fill it in or delete the row")
 
@@ -155,7 +166,7 @@ def _merge(rows: list[Row]) -> dict[str, Row]:
     merged: dict[str, Row] = {}
     for row in rows:
         first = merged.setdefault(key(row.slide_id), row)
-        for name, what in (("label", "labels"), ("case_id", "patients"), ("split", "splits")):
+        for name, what in MERGED.items():
             one, other = getattr(first, name), getattr(row, name)
             same = patient_key if name == "case_id" else key
             if one and other and same(one) != same(other):
@@ -163,7 +174,7 @@ def _merge(rows: list[Row]) -> dict[str, Row]:
                     f"{row.slide_id} has two {what}: {one} ({first.where}) and {other} ({row.where}); keep one"
                 )
         merged[key(row.slide_id)] = replace(
-            first, label=first.label or row.label, case_id=first.case_id or row.case_id, split=first.split or row.split
+            first, **{name: getattr(first, name) or getattr(row, name) for name in MERGED}
         )
     return merged
 
@@ -225,7 +236,8 @@ def read_sheets(sheets: Sheets) -> list[Row]:
             if not row.case_id:
                 raise CohortError(f"{row.where}: no patient for this slide; fill it in, or give --case-column")
             patient = patients.get(patient_key(row.case_id), row)
-            rows.append(replace(row, label=patient.label, split=row.split or patient.split))
+            inherited = {name: getattr(row, name) or getattr(patient, name) for name in ("split", "site", "fold")}
+            rows.append(replace(row, label=patient.label, **inherited))
     else:
         rows = _rows(sheets.labels, sheets, labelled=True)
     slides = _merge(rows)
@@ -238,6 +250,9 @@ def read_sheets(sheets: Sheets) -> list[Row]:
     if not slides:
         raise CohortError(f"{sheets.labels}: no slides in the sheet")
     rows = _by_patient(list(slides.values()))
+    for what, column in (("site", sheets.site_column), ("fold", sheets.fold_column)):
+        if column and not any(getattr(row, what) for row in rows):
+            raise CohortError(f"{sheets.labels}: no row has a {what} in a column {column}; check --{what}-column")
     _require_splits(rows, sheets)
     _require_patients_named(rows)
     return rows
@@ -246,7 +261,13 @@ def read_sheets(sheets: Sheets) -> list[Row]:
 def read_cases(path: Path) -> list[Row]:
     """Slides and their cases, for which no label is needed."""
     column = "case_id" if read_table(path, (*SLIDE_HEADERS, *CASE_HEADERS)).column(["case_id"]) is not None else None
-    rows = list(_merge(_rows(path, Sheets(path, case_column=column, split_column=""), labelled=False)).values())
+    rows = list(
+        _merge(
+            _rows(
+                path, Sheets(path, case_column=column, split_column="", site_column="", fold_column=""), labelled=False
+            )
+        ).values()
+    )
     if not any(row.case_id for row in rows):
         raise CohortError(f"{path}: no cases there; it needs the columns slide_id and case_id")
     return rows

@@ -5,13 +5,16 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from mil_engine.cohort.columns import Split, key, patient_key
 from mil_engine.cohort.labels import label_text
 from mil_engine.cohort.matching import match_files, some
 from mil_engine.cohort.sheet import Row
+from mil_engine.cohort.table import header_key
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.source import Source
+from mil_engine.model.card import Cohort
 from mil_engine.model.task import Task
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,9 @@ class Slide:
     split: Split
     case_id: str = field(default="", compare=False, repr=False)
     """As the sheet spells it."""
+    site: str = field(default="", compare=False, repr=False)
+    fold: str = field(default="", compare=False, repr=False)
+    """The sheet's own."""
 
     @property
     def slide_id(self) -> str:
@@ -72,6 +78,7 @@ def join(rows: Sequence[Row], sources: Sequence[Source], task: Task) -> list[Sli
         )
     if alone := sum(not row.case_id for row in rows):
         log.info("%d slides have no case_id, so each counts as a patient of its own", alone)
+    sites = {header_key(site): site for site in sorted({row.site for row in rows}, reverse=True)}
     slides = [
         Slide(
             source,
@@ -79,10 +86,31 @@ def join(rows: Sequence[Row], sources: Sequence[Source], task: Task) -> list[Sli
             classes.get(key(row.label)),
             row.split or "train",
             row.case_id or row.slide_id,
+            sites[header_key(row.site)],
+            key(row.fold),
         )
         for row, source in match_files(rows, sources)
     ]
     return sorted(slides, key=lambda slide: key(slide.slide_id))
+
+
+def rows_to_judge(rows: Sequence[Row], sheet: Path) -> tuple[list[Row], str]:
+    """The labelled test rows, or every labelled row of a sheet without splits; and which it is."""
+    has_splits = any(row.split for row in rows)
+    if not (found := [row for row in rows if row.label and (row.split == "test" or not has_splits)]):
+        remedy = "add some, or give --split-column '' for all rows" if has_splits else "add some"
+        raise CohortError(f"{sheet}: no labelled {'test ' if has_splits else ''}rows to evaluate; {remedy}")
+    return found, "test" if has_splits else "all labelled rows"
+
+
+def count_cohort(slides: Sequence[Slide], task: Task) -> Cohort:
+    counts = Counter(slide.label for slide in slides)
+    return Cohort(
+        slides={name: counts[index] for index, name in enumerate(task.classes)},
+        unlabelled=counts[None],
+        patients=len({slide.patient for slide in slides}),
+        sites=len({slide.site for slide in slides if slide.site}),
+    )
 
 
 def describe(slides: Sequence[Slide], task: Task) -> list[str]:

@@ -15,6 +15,7 @@ from mil_engine.core.errors import ModelError, UsageError
 from mil_engine.core.precision import Precision
 from mil_engine.core.records import Record
 from mil_engine.core.storage import digest, file_sha256, require_version, write_text
+from mil_engine.model.card import Card, card_rows
 from mil_engine.model.checked import Checked
 from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.model.screening import Screening
@@ -22,7 +23,7 @@ from mil_engine.model.task import Calibration, FeatureSummary, Task
 
 FORMAT_VERSION = 2
 FORMAT_1_INT8_LIMIT = 0.7  # no other check had it
-MANIFEST, HEAD, PROBES = "manifest.json", "head.onnx", "probes.npz"
+MANIFEST, CARD, HEAD, PROBES = "manifest.json", "model_card.txt", "head.onnx", "probes.npz"
 REMEDY = "copy the bundle again, or export it again"
 
 
@@ -73,6 +74,9 @@ class Manifest(Record):
     parity: list[Check] = []
     int8_error: float | None = None
     """Of the int8 encoder's features on the probes."""
+    card: Card | None = None
+    trained_on: list[str] = []
+    """Hashes of the content of the slides that it was trained or adapted on."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -91,6 +95,7 @@ def _checksum(content: dict[str, object]) -> str:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = manifest.model_dump(mode="json")
+    write_text(folder / CARD, "".join(f"{title}: {text}\n" for title, text in card_rows(manifest, manifest.card)))
     write_text(folder / MANIFEST, json.dumps(content | {"checksum": _checksum(content)}, indent=1))
 
 

@@ -1,5 +1,6 @@
 """From a head's logits to an answer: classes, calibration, and doubts. Training and scoring share this."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,8 @@ from pydantic import Field, model_validator
 from mil_engine.core.records import Record
 
 HOT = 0.5  # the patch score from which a patch counts as its class
+# Slides are flagged beyond this multiple of the known slides' 99th percentile, and never below the floor.
+DISTANCE_MARGIN, DISTANCE_FLOOR = 1.25, 0.5
 
 
 class Task(Record):
@@ -53,6 +56,10 @@ class Calibration(Record):
         odds = np.exp(scaled - scaled.max(axis=-1, keepdims=True))
         return np.asarray(odds / odds.sum(axis=-1, keepdims=True))
 
+    def logits(self, probabilities: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Those that gave them, but for a constant, which decides nothing."""
+        return np.asarray((np.log(probabilities.clip(min=np.finfo(float).tiny)) - self.bias) / self.scale)
+
     def decide(self, probabilities: NDArray[np.float64]) -> int:
         if self.threshold is None:
             return int(probabilities.argmax())
@@ -95,6 +102,11 @@ class FeatureSummary(Record):
         if len(self.mean) != len(self.sd):
             raise ValueError("mean and sd differ in length")
         return self
+
+    def usual_at(self, distances: Sequence[float]) -> Self:
+        """With the limit that slides at these distances give."""
+        usual, far = np.quantile(distances, [0.5, 0.99]).tolist()
+        return self.model_copy(update={"usual_distance": usual, "limit": max(DISTANCE_FLOOR, DISTANCE_MARGIN * far)})
 
     def distance(self, slide_mean: NDArray[Any]) -> float:
         """Root mean square, over features, of the slide's offset in standard deviations."""

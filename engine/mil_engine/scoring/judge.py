@@ -7,6 +7,7 @@ from mil_engine.core.arrays import Floats
 from mil_engine.core.errors import BackendError, InputError
 from mil_engine.inputs.features.bag import Bag
 from mil_engine.model.bundle import Manifest
+from mil_engine.model.checked import Traits, unlikeness
 from mil_engine.scoring.result import Quality
 
 
@@ -44,18 +45,16 @@ def judge(
         raise BackendError("the model gave NaN or infinity; try --precision fp32")
     calibration, summary, classes = manifest.calibration, manifest.summary, manifest.task.classes
     probabilities = calibration.probabilities(heads.bag_logits[0])
-    distance = summary.distance(heads.feature_mean)
-    reasons = [*doubts, *calibration.doubts(probabilities)]
-    if distance > summary.limit:
-        reasons.append("unlike the training slides (another stain or organ, or blur)")
-    if manifest.checked:
-        reasons += manifest.checked.doubts(heads.patch_scores, stain_depth)
+    traits = Traits.of(heads.patch_scores, stain_depth, summary.distance(heads.feature_mean))
+    reasons = [*doubts, *unlikeness(traits, summary, manifest.checked), *calibration.doubts(probabilities)]
     if damaged:
         reasons.append(f"{damaged} damaged patches were left out")
     quality = Quality(
         needs_review=bool(reasons),
         reasons=reasons,
-        distance=distance,
+        distance=traits.distance,
+        background=traits.background.tolist(),
+        stain_depth=None if stain_depth is None else stain_depth.tolist(),
         distance_limit=summary.limit,
         marks_share=marks_share,
         damaged_patches=damaged,

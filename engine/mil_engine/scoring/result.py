@@ -20,6 +20,9 @@ class Quality(Record):
     distance: float | None = None
     """Of the slide's mean features from the training slides', in standard deviations."""
     distance_limit: float | None = None
+    background: list[float] = []
+    """For each scored class, the log odds of the patch scores' lower quartile."""
+    stain_depth: list[float] | None = None
     marks_share: float | None = None
     """Patches left out as pen or coverslip edge, as a share of those and the tissue."""
     damaged_patches: int = 0

@@ -7,15 +7,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import minimize
 from scipy.special import log_softmax, logsumexp
 
 from mil_engine.core.arrays import Floats, Ints
-from mil_engine.core.errors import CohortError
 from mil_engine.model.task import Calibration, Task
-
-Doubles = NDArray[np.float64]
+from mil_engine.validation.intervals import Doubles
+from mil_engine.validation.operating import OperatingPoint
 
 MIN_SLIDES = 10  # held out, of each class, for the probabilities to count as calibrated
 REVIEW_MARGIN = 0.075  # a rescan seldom moves a probability by twice this
@@ -64,18 +62,7 @@ def weigh_votes(votes: Floats, prior: Sequence[float], labels: Ints, task: Task)
     return weights(fitted) * np.ones(classes)
 
 
-def require_sensitivity(target: float, positives: int) -> None:
-    """A new positive slide scores below the lowest of n held-out ones one time in n + 1."""
-    if target == 1:
-        raise CohortError("no number of slides can support --target-sensitivity 1; ask for less")
-    if positives < (needed := math.ceil(target / (1 - target) - 1e-9)):
-        raise CohortError(
-            f"--target-sensitivity {target:g} needs {needed} positive patients to calibrate on, and there are "
-            f"{positives}; label more, or ask for at most {math.floor(100 * positives / (positives + 1)) / 100:g}"
-        )
-
-
-def _allowing_for_smaller_lesions(calibration: Calibration, logits: Floats, labels: Ints) -> Calibration:
+def _allowing_for_smaller_lesions(calibration: Calibration, logits: Floats | Doubles, labels: Ints) -> Calibration:
     """A handful of positive slides seldom shows how low the next one can score.
 
     So the threshold comes down to one predictive sd under their mean, as far as the negative slides' upper quartile.
@@ -88,7 +75,9 @@ def _allowing_for_smaller_lesions(calibration: Calibration, logits: Floats, labe
     return calibration.model_copy(update={"bias": [calibration.bias[0] + float(shift), *calibration.bias[1:]]})
 
 
-def calibrate(logits: Floats, labels: Ints, task: Task, target_sensitivity: float | None) -> Calibration:
+def calibrate(
+    logits: Floats | Doubles, labels: Ints, task: Task, point: OperatingPoint | None, allow_for_few: bool = True
+) -> Calibration:
     """A temperature and a bias per class, by maximum likelihood. `labels` holds every class."""
     centre = logits.mean(0, dtype=np.float64)
 
@@ -104,10 +93,7 @@ def calibrate(logits: Floats, labels: Ints, task: Task, target_sensitivity: floa
         margin=REVIEW_MARGIN,
         slides=len(labels) if np.bincount(labels).min() >= MIN_SLIDES else 0,
     )
-    if not target_sensitivity:
-        few = task.has_negative and 1 < np.count_nonzero(labels) < MIN_SLIDES
-        return _allowing_for_smaller_lesions(calibration, logits, labels) if few else calibration
-    positives = np.sort(1 - calibration.probabilities(logits[labels > 0])[:, 0])
-    require_sensitivity(target_sensitivity, len(positives))
-    threshold = positives[math.floor((1 - target_sensitivity) * (len(positives) + 1) + 1e-9) - 1]
-    return calibration.model_copy(update={"threshold": float(threshold), "target_sensitivity": target_sensitivity})
+    if point:
+        return point.placed(calibration, calibration.probabilities(logits), labels)
+    few = allow_for_few and task.has_negative and 1 < np.count_nonzero(labels) < MIN_SLIDES
+    return _allowing_for_smaller_lesions(calibration, logits, labels) if few else calibration

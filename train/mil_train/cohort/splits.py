@@ -1,13 +1,11 @@
 """Dividing patients: hidden labels, folds, and validation sets. A patient is never on both sides."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import mode
 
+from mil_engine.cohort.folds import deal, hold_out, labels_by_patient, patients_per_class, shuffled
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import CohortError
-from mil_engine.core.storage import digest
 from mil_engine.model.task import Task
 from mil_train.config import Config
 
@@ -25,22 +23,6 @@ class Division:
     """Whether the validation slides are enough to choose a round. Fewer still serve calibration."""
 
 
-def _shuffled(patients: Iterable[str], *seed: object) -> list[str]:
-    return sorted(patients, key=lambda patient: digest(seed, patient))
-
-
-def _labels_by_patient(slides: Iterable[Slide]) -> dict[str, list[int]]:
-    labels = defaultdict(list)
-    for slide in slides:
-        if slide.label is not None:
-            labels[slide.patient].append(slide.label)
-    return labels
-
-
-def patients_per_class(slides: Sequence[Slide], task: Task) -> list[int]:
-    return [len({slide.patient for slide in slides if slide.label == label}) for label in range(len(task.classes))]
-
-
 def require_patients(slides: Sequence[Slide], task: Task, needed: int, purpose: str) -> None:
     for label, count in enumerate(patients_per_class(slides, task)):
         if count < needed:
@@ -56,10 +38,10 @@ def hide_labels(slides: Sequence[Slide], task: Task, fraction: float, seed: int)
 
     Patients are revealed in a seeded order, as a lab would label them: no hidden label affects the choice.
     """
-    labels = _labels_by_patient(slides)
+    labels = labels_by_patient(slides)
     shown: set[str] = set()
     seen = [0] * len(task.classes)
-    for patient in _shuffled(labels, "hide", seed):
+    for patient in shuffled(labels, "hide", seed):
         if len(shown) >= round(fraction * len(labels)) and min(seen) >= 2:
             break
         shown.add(patient)
@@ -67,19 +49,6 @@ def hide_labels(slides: Sequence[Slide], task: Task, fraction: float, seed: int)
             seen[label] += 1
     hidden = labels.keys() - shown
     return [replace(slide, label=None, split="train") if slide.patient in hidden else slide for slide in slides]
-
-
-def deal(slides: Sequence[Slide], parts: int, *seed: object) -> list[set[str]]:
-    """The labelled patients in `parts` sets, each class spread evenly."""
-    labels = _labels_by_patient(slides)
-    ordered = sorted(_shuffled(labels, *seed), key=lambda patient: mode(sorted(labels[patient])))
-    return [set(ordered[part::parts]) for part in range(parts)]
-
-
-def hold_out(slides: Sequence[Slide], patients: set[str]) -> tuple[list[Slide], list[Slide]]:
-    """The other patients' slides, and these patients' labelled ones."""
-    rest = [slide for slide in slides if slide.patient not in patients]
-    return rest, [slide for slide in slides if slide.patient in patients and slide.label is not None]
 
 
 def divide(slides: Sequence[Slide], task: Task, config: Config) -> list[Division]:

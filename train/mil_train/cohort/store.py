@@ -11,18 +11,15 @@ from torch import Tensor
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.arrays import Floats
 from mil_engine.core.errors import InputError, ModelError
-from mil_engine.core.storage import digest
 from mil_engine.core.threads import ordered_map
 from mil_engine.inputs.features.bag import Bag
 from mil_engine.inputs.features.files import read_features
+from mil_engine.inputs.features.marks import bag_marks
 from mil_engine.inputs.source import Source
 from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.model.task import FeatureSummary
 
-MARKED_COLUMNS = 128
 MIN_SD = 0.1  # of the median sd, or a feature that is all but constant would magnify rounding noise
-# Slides are flagged beyond this multiple of the training slides' 99th percentile, and never below the floor.
-DISTANCE_MARGIN, DISTANCE_FLOOR = 1.25, 0.5
 
 
 @dataclass(frozen=True)
@@ -35,14 +32,6 @@ class Moments:
     stain_depth: Floats | None
     marks: frozenset[str]
     """Hashes of its features and of its slide, by which a copy is known."""
-
-
-def _marks(bag: Bag) -> frozenset[str]:
-    """That of the features survives half precision and another order of the rows."""
-    with np.errstate(over="ignore"):
-        halved = bag.features[:, :: -(-bag.features.shape[1] // MARKED_COLUMNS)].astype(np.float16)
-    of_features = digest(halved.view(np.uint16).sum(axis=0, dtype=np.int64).tolist())
-    return frozenset(mark[:16] for mark in (of_features, *([bag.origin.content] if bag.origin else [])))
 
 
 class BagStore:
@@ -61,7 +50,7 @@ class BagStore:
             self.peer = self.peer.joined(bag.peer)
             shifts = frozenset(bag.twins.shifts.tolist() if bag.twins else ())
             mean, variance = features.mean(0, np.float64), features.var(0).astype(float)
-            self.moments[source] = Moments(len(features), mean, variance, shifts, bag.stain_depth, _marks(bag))
+            self.moments[source] = Moments(len(features), mean, variance, shifts, bag.stain_depth, bag_marks(bag))
             if features.nbytes <= room:
                 self._kept[source], room = bag, room - features.nbytes
         assert first
@@ -89,8 +78,7 @@ class BagStore:
         sd = np.sqrt(means.var(0) + np.mean([self.moments[slide.source].variance for slide in slides], axis=0))
         sd = np.maximum(sd, MIN_SD * np.median(sd[sd > 0]) if sd.any() else 1)
         draft = FeatureSummary(mean=means.mean(0).tolist(), sd=sd.tolist(), usual_distance=0, limit=0)
-        usual, far = np.quantile([draft.distance(mean) for mean in means], [0.5, 0.99]).tolist()
-        return draft.model_copy(update={"usual_distance": usual, "limit": max(DISTANCE_FLOOR, DISTANCE_MARGIN * far)})
+        return draft.usual_at([draft.distance(mean) for mean in means])
 
 
 def require_same(source: Source, bag: Bag, recipe: Recipe | None, width: int, peer: PeerRecipe, other: str) -> None:

@@ -1,16 +1,21 @@
 """A model's answers for labelled slides, with the truth beside them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from mil_engine.cohort.columns import key
 from mil_engine.cohort.slides import Slide
-from mil_engine.core.arrays import Floats, Mask
+from mil_engine.core.arrays import Mask
 from mil_engine.core.errors import CohortError
+from mil_engine.inputs.features.bag import Bag
+from mil_engine.inputs.source import Source
+from mil_engine.model.checked import Traits, unlikeness
+from mil_engine.model.task import Task
+from mil_engine.validation.predictions import Prediction
 from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations
 from mil_train.network.checkpoint import Checkpoint
@@ -18,15 +23,22 @@ from mil_train.network.ensemble import Ensemble
 from mil_train.training.scaling import training_device
 
 
-@dataclass(frozen=True)
-class Prediction:
-    slide: Slide
-    probabilities: NDArray[np.float64]
-    label: int
-    patch_scores: Floats
-    """[N]: each patch's highest class score."""
-    patch_truth: Mask | None
-    """None without annotations, and for a positive slide that has none."""
+def _outlined(annotations: Annotations, files: Mapping[str, Path], slide: Slide, bag: Bag, task: Task) -> Mask | None:
+    if not (path := files.get(key(slide.slide_id))):
+        return None
+    if not bag.layout or not bag.layout.in_pixels:
+        raise CohortError(f"{slide.source.path}: no pixel coordinates to match {path} with; leave out --annotations")
+    return annotations.positive_patches(path, bag.layout, task)
+
+
+def read_outlines(annotations: Annotations, store: BagStore, slides: Sequence[Slide], task: Task) -> dict[Source, Mask]:
+    """The lesion's patches, for those of the positive `slides` that have a lesion outlined."""
+    files, found = annotations.files(), {}
+    for slide, bag in store.bags(slides):
+        is_positive = slide.label is not None and slide.label >= task.has_negative
+        if is_positive and (mask := _outlined(annotations, files, slide, bag, task)) is not None and mask.any():
+            found[slide.source] = mask
+    return found
 
 
 @torch.no_grad()
@@ -40,16 +52,12 @@ def predict(
     for slide, bag in store.bags(slides):
         logits, scores, _ = ensemble(torch.from_numpy(bag.features).to(device))
         probabilities = about.calibration.probabilities(logits[0].cpu().numpy())
-        truth = None
-        if annotations and (path := files.get(key(slide.slide_id))):
-            if not bag.layout or not bag.layout.in_pixels:
-                raise CohortError(
-                    f"{slide.source.path}: no pixel coordinates to match {path} with; leave out --annotations"
-                )
-            truth = annotations.positive_patches(path, bag.layout, about.task)
-        elif annotations and about.task.has_negative and slide.label == 0:
+        traits = Traits.of(scores.cpu().numpy(), bag.stain_depth, about.summary.distance(bag.features.mean(0)))
+        is_doubted = bool(bag.doubts or bag.damaged or unlikeness(traits, about.summary, about.checked))
+        truth = _outlined(annotations, files, slide, bag, about.task) if annotations else None
+        if annotations and truth is None and about.task.has_negative and slide.label == 0:
             truth = np.zeros(len(scores), bool)
-        label = about.calibration.decide(probabilities)
-        predictions.append(Prediction(slide, probabilities, label, scores.amax(1).cpu().numpy(), truth))
+        prediction = Prediction.of(slide, probabilities, about.calibration, is_doubted)
+        predictions.append(replace(prediction, patch_scores=scores.amax(1).cpu().numpy(), patch_truth=truth))
     ensemble.cpu()
     return predictions

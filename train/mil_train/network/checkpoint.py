@@ -11,6 +11,7 @@ import torch
 from mil_engine.core.errors import MilError, ModelError, UsageError, first_line
 from mil_engine.core.records import Record
 from mil_engine.core.storage import require_version, write_bytes
+from mil_engine.model.card import Card
 from mil_engine.model.checked import Checked
 from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.model.task import Calibration, FeatureSummary, Task
@@ -49,12 +50,13 @@ class Description(Record):
 class Checkpoint:
     about: Description
     ensemble: Ensemble
+    card: Card | None = None
 
     def save(self, path: Path) -> None:
         members = [{name: value.cpu() for name, value in each.state_dict().items()} for each in self.ensemble.members]
         blend = self.ensemble.blend and {name: value.cpu() for name, value in self.ensemble.blend.state_dict().items()}
-        about = self.about.model_dump()
-        save_tensors(path, {"format_version": FORMAT_VERSION, "about": about, "members": members, "blend": blend})
+        records = {"about": self.about.model_dump(), "card": self.card and self.card.model_dump()}
+        save_tensors(path, {"format_version": FORMAT_VERSION, **records, "members": members, "blend": blend})
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -70,6 +72,7 @@ class Checkpoint:
             if version == 1 and stored["about"]["model"]["patch_pooling"] == "log_mean_exp":
                 stored["about"]["model"]["patch_pooling"] = "format_1"
             about = Description.model_validate(stored["about"])
+            card = Card.model_validate(stored["card"]) if stored.get("card") else None
             members = [Network(about.width, about.task, about.backbone, about.model) for _ in stored["members"]]
             for member, state in zip(members, stored["members"], strict=True):
                 member.load_state_dict(state)
@@ -82,4 +85,4 @@ class Checkpoint:
             raise ModelError(
                 f"{path}: not a SlideMIL checkpoint ({first_line(error)}); give mil-train's model.pt"
             ) from error
-        return cls(about, Ensemble(members, blend).eval().requires_grad_(False))
+        return cls(about, Ensemble(members, blend).eval().requires_grad_(False), card)

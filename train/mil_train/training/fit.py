@@ -17,7 +17,8 @@ from mil_engine.core.storage import digest
 from mil_engine.inputs.features.bag import SHIFTS
 from mil_engine.model.checked import Checked, background
 from mil_engine.model.task import Task
-from mil_engine.validation.calibrate import calibrate, require_sensitivity, spread, weigh_votes
+from mil_engine.validation.calibrate import calibrate, spread, weigh_votes
+from mil_engine.validation.operating import OperatingPoint
 from mil_train.cohort.splits import Division, divide, why_few_held_out
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config
@@ -50,13 +51,12 @@ def _holds_out(divisions: Sequence[Division], task: Task) -> bool:
 def plan(slides: Sequence[Slide], task: Task, config: Config) -> list[Division]:
     """Each member's division. Refuses what the slides cannot support, and needs no features for that."""
     divisions = divide(slides, task, config)
-    if config.target_sensitivity:
-        if not task.has_negative:
-            raise CohortError("--target-sensitivity needs a negative class; give --negative-class")
-        if not _holds_out(divisions, task):
-            raise CohortError(f"--target-sensitivity needs held-out slides. {why_few_held_out(slides, task, config)}")
-        positives = {slide.patient for each in divisions for slide in each.validation if slide.label}
-        require_sensitivity(config.target_sensitivity, len(positives))
+    if point := OperatingPoint.model_validate(config, from_attributes=True):
+        point.require_sound(task)
+        if (point.target_sensitivity or point.target_specificity) and not _holds_out(divisions, task):
+            option = "--target-sensitivity" if point.target_sensitivity else "--target-specificity"
+            raise CohortError(f"{option} needs held-out slides. {why_few_held_out(slides, task, config)}")
+        point.require_patients([slide for each in divisions for slide in each.validation])
     return divisions
 
 
@@ -141,7 +141,7 @@ def fit(
         blend.weights.copy_(torch.from_numpy(weights))
         logits, reach = (weights * votes).sum(1), spread(weights * votes)
         influence = dict(zip(priors, (reach / reach.sum()).tolist(), strict=True))
-    calibration = calibrate(logits, labels, task, config.target_sensitivity)
+    calibration = calibrate(logits, labels, task, OperatingPoint.model_validate(config, from_attributes=True))
     about = Description(
         method=config.method,
         backbone=config.backbone,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from mil_engine.core.precision import Precision
-from mil_engine.model.recipe import Pooling, Resample
+from mil_engine.model.recipe import Pooling, Recipe, Resample
 
 Triple = tuple[float, float, float]
 
@@ -95,3 +95,8 @@ PRESETS = {
     "phikon-v2": Preset("owkin/phikon-v2", None, "see its model card"),
     "midnight": Preset("kaiko-ai/midnight", None, "see its model card", mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5)),
 }
+
+
+def licence_of(recipe: Recipe | None) -> str:
+    """Empty for an encoder that is no preset."""
+    return PRESETS[recipe.encoder].licence if recipe and recipe.encoder in PRESETS else ""

@@ -1,23 +1,36 @@
 """One slide's content under two ids, or in both a model's training and its test."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from mil_engine.cohort.matching import some
 from mil_engine.cohort.slides import Slide
-from mil_engine.core.errors import CohortError
-from mil_train.cohort.store import BagStore
+from mil_engine.core.errors import CohortError, InputError
+from mil_engine.inputs.features.files import read_features
+from mil_engine.inputs.features.marks import MARK_LENGTH, bag_marks
+from mil_engine.inputs.source import Source
 
 log = logging.getLogger(__name__)
 
+Marks = Mapping[Source, frozenset[str]]
 
-def copies_together(slides: Sequence[Slide], store: BagStore) -> list[Slide]:
+
+def marks_of(source: Source) -> frozenset[str]:
+    """Empty for a file that cannot be read; scoring it will say why."""
+    if source.is_features:
+        with suppress(InputError, OSError):
+            return bag_marks(read_features(source))
+    return frozenset(filter(None, [source.content()[:MARK_LENGTH]]))
+
+
+def copies_together(slides: Sequence[Slide], marks: Marks) -> list[Slide]:
     """With the patients of a slide and of its copy made one, so that no fold parts them."""
     firsts: dict[str, Slide] = {}
     patients = {slide.patient: slide.patient for slide in slides}
     for slide in slides:
-        for first in {firsts.setdefault(mark, slide) for mark in store.moments[slide.source].marks} - {slide}:
+        for first in {firsts.setdefault(mark, slide) for mark in marks[slide.source]} - {slide}:
             both = f"{first.slide_id} and {slide.slide_id} are one slide"
             if first.split != slide.split:
                 raise CohortError(f"{both}, in {first.split} and in {slide.split}; delete one of their rows")
@@ -29,14 +42,16 @@ def copies_together(slides: Sequence[Slide], store: BagStore) -> list[Slide]:
     return [replace(slide, patient=patients[slide.patient]) for slide in slides]
 
 
-def unseen(slides: Sequence[Slide], store: BagStore, trained_on: Collection[str]) -> list[Slide]:
+def unseen(slides: Sequence[Slide], marks: Marks, trained_on: Collection[str]) -> list[Slide]:
     """Without the slides that a model learned from, and without those patients' other slides."""
     if not trained_on:
         log.warning("This model keeps no record of its training slides; make sure that none of them is in the sheet")
-    known = {slide.patient for slide in slides if not store.moments[slide.source].marks.isdisjoint(trained_on)}
+    known = {slide.patient for slide in slides if not marks[slide.source].isdisjoint(trained_on)}
     if left_out := [slide.slide_id for slide in slides if slide.patient in known]:
         if len(left_out) == len(slides):
-            raise CohortError("the model was trained on all of these slides, so they cannot test it; give others")
+            raise CohortError(
+                "the model was trained on all of these slides, or adapted on them, so they cannot test it; give others"
+            )
         log.warning(
             "Leaving out %d slides that the model was trained on, or their patients: %s", len(left_out), some(left_out)
         )

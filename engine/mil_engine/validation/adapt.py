@@ -1,0 +1,111 @@
+"""Fitting a bundle to one site: its probabilities, its thresholds, and what counts as unlike its slides."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from mil_engine.cohort.folds import deal, hold_out, patients_per_class
+from mil_engine.cohort.slides import Slide
+from mil_engine.core.errors import CohortError, UsageError
+from mil_engine.core.storage import temporary_name
+from mil_engine.model.bundle import MANIFEST, Bundle, Manifest, write_manifest
+from mil_engine.model.checked import Checked, Traits, unlikeness
+from mil_engine.model.task import Task
+from mil_engine.scoring.result import Result
+from mil_engine.validation import calibrate
+from mil_engine.validation.intervals import Doubles
+from mil_engine.validation.operating import OperatingPoint
+from mil_engine.validation.predictions import Prediction
+
+MOST_FOLDS = 200  # up to so many patients, each is left out alone
+
+
+def require_enough(slides: Sequence[Slide], task: Task, point: OperatingPoint) -> None:
+    point.require_sound(task)
+    needed, counts = calibrate.MIN_SLIDES, dict(zip(task.classes, patients_per_class(slides, task), strict=True))
+    if lacking := [f"{needed - count} more {name}" for name, count in counts.items() if count < needed]:
+        present = ", ".join(f"{count} {name}" for name, count in counts.items())
+        raise CohortError(
+            f"--adapt needs scored slides of {needed} patients in each class, and there are {present}; "
+            f"label {' and '.join(lacking)}, or leave out --adapt"
+        )
+    point.require_patients(slides, spare=-(-max(counts.values()) // MOST_FOLDS))
+
+
+def _traits(result: Result) -> Traits:
+    quality = result.quality
+    assert quality.distance is not None
+    depth = np.array(quality.stain_depth, np.float32) if quality.stain_depth else None
+    return Traits(result.patches, quality.distance, np.array(quality.background, np.float32), depth)
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """It needs only the stored `results` of the bundle with `manifest`."""
+
+    manifest: Manifest
+    results: Mapping[Slide, Result]
+    point: OperatingPoint
+
+    def _probabilities(self, slides: Sequence[Slide]) -> Doubles:
+        return np.array([[*self.results[slide].probabilities.values()] for slide in slides])
+
+    def fitted(self, slides: Sequence[Slide]) -> Manifest:
+        earlier, traits = self.manifest, [_traits(self.results[slide]) for slide in slides]
+        logits = earlier.calibration.logits(self._probabilities(slides))
+        labels = np.array([slide.label for slide in slides])
+        calibration = calibrate.calibrate(logits, labels, earlier.task, self.point, allow_for_few=False)
+        checked = Checked.around(
+            [each.patches for each in traits],
+            [each.background for each in traits],
+            [each.stain_depth for each in traits if each.stain_depth is not None],
+            earlier.checked.shifts if earlier.checked else [],
+        )
+        summary = earlier.summary.usual_at([each.distance for each in traits])
+        calibration = calibration.model_copy(update={"slides": len(slides)})
+        return earlier.model_copy(update={"calibration": calibration, "checked": checked, "summary": summary})
+
+    def _predict(self, slide: Slide, adapted: Manifest) -> Prediction:
+        earlier, result, (before,) = self.manifest, self.results[slide], self._probabilities([slide])
+        traits = _traits(result)
+        of_model = {*earlier.calibration.doubts(before), *unlikeness(traits, earlier.summary, earlier.checked)}
+        doubts = {*result.quality.reasons} - of_model or unlikeness(traits, adapted.summary, adapted.checked)
+        probabilities = adapted.calibration.probabilities(earlier.calibration.logits(before))
+        return Prediction.of(slide, probabilities, adapted.calibration, bool(doubts))
+
+    def cross_validated(self) -> list[Prediction]:
+        """Each slide as a bundle adapted without its patient would answer it."""
+        slides, found = list(self.results), dict[Slide, Prediction]()
+        for number, patients in enumerate(filter(None, deal(slides, MOST_FOLDS, "adapt")), 1):
+            rest, held = hold_out(slides, patients)
+            adapted = self.fitted(rest)
+            found |= {slide: replace(self._predict(slide, adapted), fold=str(number)) for slide in held}
+        return [found[slide] for slide in slides]
+
+
+def require_free(folder: Path, bundle: Bundle, is_rerun: bool) -> None:
+    """Whether a bundle that is there is the rerun's own shows only once that is fitted."""
+    if folder.resolve().is_relative_to(bundle.folder.resolve()):
+        raise UsageError(f"--adapt {folder} would change the model itself; give the new bundle another name")
+    if folder.exists() and not (is_rerun and (folder / MANIFEST).is_file()):
+        raise UsageError(f"{folder} is there already; give --adapt another name, or delete it")
+
+
+def write_bundle(folder: Path, bundle: Bundle, manifest: Manifest) -> None:
+    """A copy of `bundle` with `manifest`. It has its name only when it is whole."""
+    if folder.exists():
+        if Bundle.open(folder).manifest.model_dump() != manifest.model_dump():
+            raise UsageError(f"{folder} holds another model; give --adapt another name, or delete it")
+        return
+    draft = temporary_name(folder)
+    try:
+        draft.mkdir(parents=True)
+        for name in manifest.files:
+            shutil.copyfile(bundle.file(name), draft / name)
+        write_manifest(draft, manifest)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

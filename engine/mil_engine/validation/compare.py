@@ -1,0 +1,68 @@
+"""Two runs' answers on the same slides, compared patient by patient."""
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mil_engine.cohort.columns import key, patient_key
+from mil_engine.cohort.matching import some
+from mil_engine.cohort.slides import Slide
+from mil_engine.core.errors import CohortError, UsageError
+from mil_engine.inputs.source import Source
+from mil_engine.validation.figures import estimates_of
+from mil_engine.validation.intervals import Estimate, difference
+from mil_engine.validation.predictions import Prediction
+
+COMPARED = ("auc", "sensitivity", "specificity", "accuracy", "balanced_accuracy")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    slides: int
+    patients: int
+    left_out: int
+    """Slides that only one of the two judged."""
+    figures: dict[str, tuple[Estimate, Estimate, Estimate]]
+    """The first's, the second's, and the second's less the first's."""
+
+
+def _read(run: Path) -> tuple[list[str], dict[str, Prediction]]:
+    path = run / "predictions.csv"
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = list(reader := csv.DictReader(file))
+            columns = [name for name in reader.fieldnames or () if name.startswith("probability_")]
+        classes = [name.removeprefix("probability_") for name in columns]
+        numbers = {guard + name: number for guard in ("'", "") for number, name in enumerate(classes)}
+        return list(map(key, classes)), {
+            key(row["slide_id"]): Prediction(
+                Slide(Source(row["slide_id"], path), patient_key(row["case_id"]), numbers[row["label"]], "test"),
+                np.array([float(row[name]) for name in columns]),
+                numbers[row["predicted"]],
+            )
+            for row in rows
+        }
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise UsageError(f"{run}: no predictions.csv there; give the folder of a run or a validation") from error
+    except (ValueError, KeyError, TypeError, AttributeError, csv.Error) as error:
+        raise CohortError(f"{path} is not as SlideMIL wrote it; use the original") from error
+
+
+def compare(first: Path, second: Path) -> Comparison:
+    (classes, ones), (other_classes, others) = _read(first), _read(second)
+    if classes != other_classes:
+        raise CohortError(f"the classes differ: {', '.join(classes)} against {', '.join(other_classes)}")
+    if not (shared := sorted(ones.keys() & others.keys())):
+        raise CohortError("the two judged no slide in common; give both the same test rows, or --folds")
+    pairs = [(ones[name].slide, others[name].slide) for name in shared]
+    if differing := [one.slide_id for one, other in pairs if (one.label, one.patient) != (other.label, other.patient)]:
+        raise CohortError(f"the two sheets give another label or patient to {some(differing)}; use one sheet for both")
+    before, after = (estimates_of([run[name] for name in shared]) for run in (ones, others))
+    figures = {
+        name: (one, other, difference(one, other))
+        for name in COMPARED
+        if (one := before[name]) and (other := after[name])
+    }
+    return Comparison(len(shared), len({one.patient for one, _ in pairs}), len(ones.keys() ^ others.keys()), figures)

@@ -1,0 +1,90 @@
+"""A model's answer for a slide, with the truth beside it, and `predictions.csv`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mil_engine.cohort.slides import Slide
+from mil_engine.core.arrays import Floats, Ints, Mask
+from mil_engine.model.task import Calibration, Task
+from mil_engine.outputs.text import csv_text
+from mil_engine.scoring.cases import case_probabilities
+
+
+@dataclass(frozen=True)
+class Prediction:
+    slide: Slide
+    probabilities: NDArray[np.float64]
+    label: int
+    patch_scores: Floats = field(default_factory=lambda: np.empty(0, np.float32))
+    """[N]: each patch's highest class score."""
+    patch_truth: Mask | None = None
+    """None without annotations, and for a positive slide that has none."""
+    needs_review: bool = False
+    calibration: Calibration | None = None
+    """That which gave the label. Each fold has its own."""
+    fold: str = ""
+
+    @classmethod
+    def of(cls, slide: Slide, probabilities: NDArray[np.float64], calibration: Calibration, is_doubted: bool) -> Self:
+        """`is_doubted` is for reasons other than its probabilities."""
+        needs_review = is_doubted or bool(calibration.doubts(probabilities))
+        label = calibration.decide(probabilities)
+        return cls(slide, probabilities, label, needs_review=needs_review, calibration=calibration)
+
+    @property
+    def is_between(self) -> bool:
+        return bool(self.calibration and self.calibration.is_between(self.probabilities))
+
+
+def as_arrays(predictions: Sequence[Prediction]) -> tuple[Ints, Ints, NDArray[np.float64]]:
+    """Truth, predicted label and probabilities."""
+    return (
+        np.array([each.slide.label for each in predictions]),
+        np.array([each.label for each in predictions]),
+        np.stack([each.probabilities for each in predictions]),
+    )
+
+
+def patient_numbers(slides: Iterable[Slide]) -> Ints:
+    return np.unique([slide.patient for slide in slides], return_inverse=True)[1]
+
+
+def by_patient(predictions: Sequence[Prediction], task: Task) -> list[Prediction]:
+    """As `cases.csv` would answer. A patient with a positive slide is positive; one with two classes is left out."""
+    patients = defaultdict(list)
+    for each in predictions:
+        patients[each.slide.patient].append(each)
+    found = []
+    for those in patients.values():
+        truths = {each.slide.label for each in those}
+        if len(truths := (truths - {0} or truths) if task.has_negative else truths) > 1:
+            continue
+        first, probabilities = those[0], case_probabilities(np.stack([each.probabilities for each in those]), task)
+        label = first.calibration.decide(probabilities) if first.calibration else int(probabilities.argmax())
+        patient = replace(
+            first, slide=replace(first.slide, label=truths.pop()), probabilities=probabilities, label=label
+        )
+        disagree = not (task.has_negative and label) and any(each.label != label for each in those)
+        needs_review = disagree or patient.is_between or any(each.needs_review for each in those)
+        found.append(replace(patient, needs_review=needs_review))
+    return found
+
+
+def predictions_csv(predictions: Sequence[Prediction], task: Task) -> str:
+    header = ["slide_id", "case_id", "label", "predicted", *(f"probability_{name}" for name in task.classes)]
+    rows = (
+        [
+            *(each.slide.slide_id, each.slide.case_id),
+            *(None if each.slide.label is None else task.classes[each.slide.label], task.classes[each.label]),
+            *each.probabilities.tolist(),
+            *((each.calibration.cut, each.calibration.rule_in) if each.calibration else (None, None)),
+            *(each.needs_review, each.fold, each.slide.site),
+        ]
+        for each in predictions
+    )
+    return csv_text([[*header, "threshold", "rule_in_threshold", "needs_review", "fold", "site"], *rows])

@@ -1,0 +1,111 @@
+"""`metrics.json`, `predictions.csv` and `report.html`, for a run, an evaluation and a validation alike."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mil_engine.core.storage import write_text
+from mil_engine.model.card import Card, Described, Evaluation, card_rows
+from mil_engine.outputs.text import render
+from mil_engine.validation.figures import NAMES
+from mil_engine.validation.metrics import Metrics, Reporting
+from mil_engine.validation.plots import Plot, plain_text, slide_plots
+from mil_engine.validation.predictions import Prediction, predictions_csv
+
+MOST_ERRORS_LISTED = 100
+SLIDES = {
+    "test": "test slides",
+    "out-of-fold": "slides, each scored by a model that had not seen its patient",
+    "validation": "validation slides, which also served calibration and so flatter",
+    "all labelled rows": "labelled slides",
+    "cross-validated": "local slides, each judged by a calibration that had not seen its patient",
+}
+
+
+def evaluation_of(metrics: Metrics) -> list[Evaluation]:
+    """For a model card. Empty if no slide was held out."""
+    if not metrics["slides"]:
+        return []
+    shown = [name for name in ("auc", "sensitivity", "specificity", "kappa") if name in metrics["intervals"]]
+    figures = {NAMES[name]: (metrics[name], *metrics["intervals"][name]) for name in shown}
+    on = SLIDES[metrics["evaluated_on"]]
+    return [Evaluation(on=on, slides=metrics["slides"], patients=metrics["patients"], figures=figures)]
+
+
+def summary(metrics: Metrics) -> list[str]:
+    """The figures in plain sentences."""
+    if not metrics["slides"]:
+        return ["Not evaluated, since no slide was held out; give --folds, or test rows."]
+
+    def figure(figures: Metrics, name: str) -> str:
+        return "{:.0%} (95% interval {:.0%} to {:.0%})".format(figures[name], *figures["intervals"][name])
+
+    lines = [f"Judged on {metrics['slides']} {SLIDES[metrics['evaluated_on']]} ({metrics['patients']} patients)."]
+    if metrics["negative_class"] and len(metrics["classes"]) == 2:
+        for name, verb, kind in (("sensitivity", "found", 1), ("specificity", "cleared", 0)):
+            if metrics[name] is not None:
+                lines.append(f"It {verb} {figure(metrics, name)} of the {metrics['classes'][kind]} slides.")
+    else:
+        lines.append(f"Its label was right for {figure(metrics, 'accuracy')} of them.")
+    flagged = f"It flagged {metrics['flagged']} slides for review"
+    caught = f", among them {metrics['errors_flagged']} of its {metrics['errors']} wrong labels"
+    lines.append(flagged + (caught if metrics["errors"] else ", and no label was wrong") + ".")
+    return lines
+
+
+def cautions(metrics: Metrics) -> list[str]:
+    """What a reader must know before trusting the figures."""
+    lines = []
+    if failed := metrics.get("not_scored"):
+        lines.append(f"{len(failed)} slides could not be scored, and are in no figure; each would go to a person.")
+    if count := metrics.get("training_slides_left_out"):
+        lines.append(f"{count} slides were left out: the model was trained or adapted on them, or on their patients.")
+    if absent := [name for name, each in metrics.get("by_class", {}).items() if not each["slides"]]:
+        lines.append(f"No slide is of the class {', '.join(absent)}, so these figures say nothing of it.")
+    if (alone := metrics.get("site_alone")) and alone["predicts_label"]:
+        is_held_out = metrics["evaluated_on"] == "out-of-fold" and metrics["folds_by"] == "site"
+        lines.append(
+            f"Site alone predicts the label (AUC {alone['auc']:.2f}), so a model can pass by knowing a site's stain or "
+            + ("scanner. These folds hold out whole sites." if is_held_out else "scanner. Trust only unseen sites.")
+        )
+    return lines
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    model: Described
+    card: Card | None
+    predictions: Sequence[Prediction]
+    metrics: Metrics
+    reporting: Reporting
+    notes: Sequence[str] = ()
+    plots: Sequence[Plot] = ()
+    """Beside those that every report has."""
+
+    def page(self) -> str:
+        task, plots = self.model.task, list(self.plots)
+        if self.predictions:
+            with plain_text():
+                plots[:0] = slide_plots(self.predictions, task, self.model.calibration, self.reporting.order(task))
+        wrong = [each for each in self.predictions if each.label != each.slide.label]
+        wrong.sort(key=lambda each: (each.needs_review, -each.probabilities[each.label]))
+        return render(
+            "mil_engine",
+            "validation.html",
+            report=self,
+            metrics=self.metrics,
+            names=NAMES,
+            summary=summary(self.metrics),
+            cautions=cautions(self.metrics),
+            card=card_rows(self.model, self.card),
+            wrong=wrong[:MOST_ERRORS_LISTED],
+            plots=plots,
+        )
+
+    def write(self, out: Path) -> None:
+        page = self.page()
+        write_text(out / "metrics.json", json.dumps(self.metrics, indent=1, allow_nan=False))
+        write_text(out / "predictions.csv", predictions_csv(self.predictions, self.model.task))
+        write_text(out / "report.html", page)
