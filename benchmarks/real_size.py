@@ -1,15 +1,12 @@
-"""Training on generated bags of real size: the cost of a step, and whether a lesion of 0.1% is found."""
+"""Training on generated bags of real size: whether a lesion of 0.1% is found, and what the exported heads take."""
 
 import argparse
-import itertools
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from mil_engine.bench.measure import peak_megabytes
 from mil_engine.cohort.slides import Slide
@@ -18,16 +15,12 @@ from mil_engine.model.task import Task
 from mil_engine.validation.figures import auc
 from mil_export.heads import export_head
 from mil_train.catalogue import BACKBONES
-from mil_train.cohort.splits import Division
 from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
 from mil_train.evaluation.predict import predict
-from mil_train.methods.mixture import SharePrior
 from mil_train.network.ensemble import Blend, Ensemble
 from mil_train.network.model import Network
 from mil_train.training.fit import fit
-from mil_train.training.loop import Trainer
-from mil_train.training.scaling import ScaledBags
 
 PATCHES, WIDTH, LESION = 20_000, 1024, 20
 TASK = Task(classes=["normal", "tumor"], has_negative=True)
@@ -51,25 +44,6 @@ def write_bags(folder, count, shift):
     return slides
 
 
-def step_seconds(store, slides, method, steps):
-    """The mean, past the warm-up, with an unlabelled bag in each CroCo step. `None` is the backbone alone."""
-    config = resolve(method=method or "baseline")
-    scaled = ScaledBags(store, slides, store.summary(slides), config)
-    trainer = Trainer(scaled, Division(slides, slides, []), TASK, SharePrior(), config, "timing")
-    network = trainer.network
-    if method is None:
-        trainer.method.labelled_loss = lambda slide, x, _: network.bag.loss(
-            network.bag_branch(x), network.target(slide.label)
-        )
-    bags = ((slide, scaled.scale(x)) for slide, x in store.tensors(itertools.cycle(slides[:3]), scaled.device))
-    trainer.method.prepare(store.tensors(slides, network.mean.device))
-    trainer.step(*next(bags), bags, 1000)
-    start = time.perf_counter()
-    for number in range(1000, 1000 + steps):
-        trainer.step(*next(bags), bags, number).item()
-    return (time.perf_counter() - start) / steps
-
-
 def peak():
     return f"peak so far {peak_megabytes():.0f} MB"
 
@@ -86,8 +60,8 @@ def heads():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--find", nargs="*", default=[], help="methods to train, on 16 bags, and test on 8")
-    parser.add_argument("--steps", type=int, default=1000, help="of that training")
+    parser.add_argument("--find", nargs="+", default=["croco"], help="methods to train, on 16 bags, and test on 8")
+    parser.add_argument("--steps", type=int, default=2000, help="training.min_steps")
     parser.add_argument("--shift", type=float, default=1)
     parser.add_argument("--heads", action="store_true", help="run each exported backbone on 200,000 patches instead")
     given = parser.parse_args()
@@ -95,14 +69,8 @@ def main():
         heads()
         return
     with tempfile.TemporaryDirectory() as scratch:
-        slides = write_bags(Path(scratch), 24 if given.find else 6, given.shift)
+        slides = write_bags(Path(scratch), 24, given.shift)
         store = BagStore(slides, cache_gb=2)
-        if not given.find:
-            plain = step_seconds(store, slides, None, 30)
-            print(f"ABMIL alone: {plain:.3f} s a step, {torch.get_num_threads()} threads")
-            for method in ("baseline", "c2aug", "croco"):
-                seconds = step_seconds(store, slides, method, 30)
-                print(f"{method}: {seconds:.3f} s a step, {seconds / plain:.1f} times that; {peak()}")
         for method in given.find:
             config = resolve(method=method, training={"members": 1, "min_steps": given.steps})
             predictions = predict(fit(store, slides[:16], TASK, config).checkpoint, store, slides[16:])

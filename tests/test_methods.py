@@ -12,7 +12,8 @@ from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_train.config import C2AugConfig, CrocoConfig, ModelConfig, resolve
 from mil_train.methods import mixture
-from mil_train.methods.base import follow
+from mil_train.methods.base import Average
+from mil_train.methods.batch import Batch, Sample
 from mil_train.methods.c2aug.contrast import BagLoss, GroupLoss, Projections
 from mil_train.methods.c2aug.cross_bag import CrossBag, visible_views
 from mil_train.methods.c2aug.donors import Donors
@@ -22,11 +23,13 @@ from mil_train.network.backbones import build_backbone
 from mil_train.network.backbones.base import BagOutput
 from mil_train.network.backbones.transmil import NystromAttention, pseudo_inverse
 from mil_train.network.model import Network
+from mil_train.network.packing import ONE_BAG
 
 TASK, WIDTH = Task(classes=["normal", "tumor"], has_negative=True), 8
 PRIOR = mixture.SharePrior()
 # Slides 0 and 1 are of one patient. Slides 4 and 5 are the negative ones.
 SLIDES = [Slide(Source(str(n), Path()), str(max(n, 1)), int(n < 4), "train") for n in range(6)]
+RNG = np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)
@@ -42,27 +45,37 @@ def bce(p, target):
     return -np.mean(target * np.log(p) + (1 - target) * np.log(1 - p))
 
 
+def batch(x, slide=SLIDES[0]):
+    return Batch([Sample.whole(slide, x)])
+
+
 def cross_bag(**settings):
     """Every patch of slide n has the value n."""
     config = C2AugConfig(**settings)
     donors = Donors(SLIDES, WIDTH, config)
     for number, slide in enumerate(SLIDES):
-        donors.renew(slide, torch.full((10 * (number + 1), WIDTH), float(number)))
+        donors.renew(Sample.whole(slide, torch.full((10 * (number + 1), WIDTH), float(number))), RNG)
     return CrossBag(donors, WIDTH, config, has_negative=True)
 
 
 @pytest.mark.parametrize("fusion", ["add", "blend"])
-def test_fusion_is_attention_over_the_views(fusion):
-    augment, x, views = cross_bag(mask="none", fusion=fusion), torch.randn(5, WIDTH), torch.randn(5, 4, WIDTH)
+@pytest.mark.parametrize("most", [0, 3])
+def test_fusion_is_attention_over_the_views(fusion, most):
+    augment = cross_bag(mask="none", fusion=fusion, max_fused=most)
+    x, views = torch.randn(5, WIDTH), torch.randn(4, WIDTH)
+    augment.donors.take = lambda rows: views.repeat(len(rows) // 4, 1)
     q, k = numpy(x) @ numpy(augment.query.weight).T, numpy(views) @ numpy(augment.key.weight).T
-    fused = np.einsum("nm,nmd->nd", softmax(np.einsum("nk,nmk->nm", q, k) / np.sqrt(32), axis=1), numpy(views))
-    moved = numpy(augment.fuse(x, views) - x)
-    if fusion == "add":
-        assert moved == pytest.approx(fused, abs=1e-5)
-    else:
-        blend = moved / (fused - numpy(x))
-        assert blend == pytest.approx(np.median(blend), abs=1e-3)
-        assert 0 <= np.median(blend) <= 0.3
+    fused = softmax(q @ k.T / np.sqrt(32), axis=1) @ numpy(views)
+    for sample in augment.fuse(batch(x).samples * 2, RNG):
+        moved = numpy(sample.x - x)
+        rows = moved.any(1)
+        assert rows.sum() == (most or 5)
+        if fusion == "add":
+            assert moved[rows] == pytest.approx(fused[rows], abs=1e-5)
+        else:
+            blend = (moved / (fused - numpy(x)))[rows]
+            assert blend == pytest.approx(np.median(blend), abs=1e-3)
+            assert 0 <= np.median(blend) <= 0.3
 
 
 def test_masks_leave_at_least_one_view():
@@ -75,7 +88,8 @@ def test_masks_leave_at_least_one_view():
 
 def test_donors_are_other_patients_with_the_same_label():
     def counts(slide, **settings):
-        return np.bincount(cross_bag(**settings).donors.draw(SLIDES[slide], 300)[:, 0].long(), minlength=6).tolist()
+        donors = cross_bag(**settings).donors
+        return np.bincount(donors.take(donors.choose(SLIDES[slide], 300, RNG))[:, 0].long(), minlength=6).tolist()
 
     assert counts(0, donor_counts="equal") == [0, 0, 150, 150, 0, 0]
     assert counts(0)[:2] + counts(0)[4:] == [0] * 4
@@ -86,7 +100,7 @@ def test_donors_are_other_patients_with_the_same_label():
 @pytest.mark.parametrize(("limit", "most"), [("own_size", 20), ("largest_bag", 60)])
 def test_expansion_appends_donors_up_to_its_limit(limit, most):
     augment, x = cross_bag(fusion_probability=0, compression=False, expansion_limit=limit), torch.zeros(10, WIDTH)
-    bags = [augment(SLIDES[0], x) for _ in range(900)]
+    bags = [augment(batch(x)).x for _ in range(900)]
     assert max(map(len, bags)) == most
     assert all(not bag[:10].any() and set(bag[10:, 0].tolist()) <= {2, 3} for bag in bags)
 
@@ -94,24 +108,24 @@ def test_expansion_appends_donors_up_to_its_limit(limit, most):
 def test_compression_pools_each_patch_into_one_fold():
     augment, x = cross_bag(), torch.eye(WIDTH)
     augment.fold_query.data = torch.randn(WIDTH)
-    folds = numpy(augment.compress(x, 4))
+    folds = numpy(augment.compress(Sample.whole(SLIDES[0], x), 4, RNG).x)
     assert (folds > 0).sum(0).tolist() == [1] * WIDTH
     for fold in folds:
         assert fold[fold > 0] == pytest.approx(softmax(numpy(augment.fold_query)[fold > 0] / np.sqrt(WIDTH)), abs=1e-6)
-    assert len(augment.compress(x[:1], 3)) == 1
+    assert len(augment.compress(Sample.whole(SLIDES[0], x[:1]), 3, RNG).x) == 1
 
 
 def test_bag_loss_is_info_nce_without_the_slides_own_copies():
     loss, z = BagLoss(WIDTH, C2AugConfig(bank=3)), torch.nn.functional.normalize(torch.randn(6, WIDTH))
     for owner, past in zip((1, 2, 7, 3), z, strict=False):  # the first has left the bank by the end
-        loss(past, past, owner)
+        loss(past[None], past[None], torch.tensor([owner]))
     expected = -log_softmax(numpy(z[[5, 1, 3]] @ z[4]) / 0.2)[0]
-    assert loss(z[4], z[5], 7).item() == pytest.approx(expected, rel=1e-5)
+    assert loss(z[4:5], z[5:], torch.tensor([7])).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_groups_pool_the_patches_nearest_to_each_prototype():
-    heads, h = Projections(WIDTH, 12), torch.randn(6, WIDTH)
-    _, groups, filled = heads(BagOutput(None, None, None, h[:1], h))
+    heads, h = Projections(WIDTH, C2AugConfig(prototypes=12)), torch.randn(6, WIDTH)
+    _, (groups,), (filled,) = heads(BagOutput(None, None, None, h[:1], h, ONE_BAG))
     patches, prototypes = numpy(h), numpy(heads.prototypes)
     nearest = (patches @ (prototypes / np.linalg.norm(prototypes, axis=1, keepdims=True)).T).argmax(1)
     assert np.flatnonzero(filled).tolist() == sorted(set(nearest))
@@ -126,16 +140,16 @@ def test_groups_pool_the_patches_nearest_to_each_prototype():
 def test_group_loss_is_a_centred_kl(preset):
     config = resolve(method="c2aug", preset=preset).c2aug
     loss, (student, teacher), filled = GroupLoss(WIDTH, config), torch.randn(2, 8, WIDTH) / 10, torch.arange(8) < 5
-    loss(student, teacher, filled)
+    loss(student[None], teacher[None], filled[None])
     s, t = softmax(numpy(student) / 0.1, 1), softmax(0.9 * numpy(teacher) / config.teacher_temperature, 1)
     expected = (s * np.log(s / t)).sum() if preset == "paper" else (t * np.log(t / s))[:5].sum()
-    assert loss(student, teacher, filled).item() == pytest.approx(expected, rel=1e-4)
+    assert loss(student[None], teacher[None], filled[None]).item() == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_teacher_is_a_moving_average():
     teacher, student = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
     expected = 0.99 * numpy(teacher.weight) + 0.01 * numpy(student.weight)
-    follow(teacher, student, 0.99)
+    Average(teacher, student).update(0.99)
     assert numpy(teacher.weight) == pytest.approx(expected)
 
 
@@ -149,7 +163,7 @@ def papers_croco(**settings):
 
 def test_crocos_labelled_losses():
     method, x, (bag, top, u, p) = papers_croco()
-    negative, positive = (method.labelled_loss(SLIDES[number], x, 0.5).item() for number in (4, 0))
+    negative, positive = (method.labelled_loss(batch(x, SLIDES[number]), 0.5).item() for number in (4, 0))
     assert negative == pytest.approx(bce(bag, 0) + bce(top, 0) + bce(p, 0), rel=1e-5)
     assert positive == pytest.approx(bce(bag, 1) + bce(top, 1) + bce(p, u) + bce(u, p), rel=1e-5)
 
@@ -165,7 +179,7 @@ def test_crocos_unlabelled_loss_and_its_switches(levels, directions):
         ("instance", "instance_to_bag"): bce(u, p),
     }
     expected = sum(term for (at, way), term in terms.items() if levels in ("both", at) and directions in ("both", way))
-    loss = method.unlabelled_loss(x)
+    loss = method.unlabelled_loss(batch(x))
     assert loss.item() == pytest.approx(expected, rel=1e-5)
     loss.backward()  # a target is detached, so a branch that only teaches gets no gradient
     taught = [
@@ -189,7 +203,7 @@ def mixture_by_hand(log_ratios):
 def test_the_mixtures_posterior_is_bayes_rule():
     log_ratios = 2 * torch.randn(30, 1)
     (patches, odds), (expected, expected_odds) = (
-        mixture.posterior(log_ratios, PRIOR),
+        mixture.posterior(log_ratios, batch(log_ratios).packing, PRIOR),
         mixture_by_hand(numpy(log_ratios)),
     )
     assert numpy(patches) == pytest.approx(expected, abs=1e-5)
@@ -206,15 +220,17 @@ def test_default_crocos_unlabelled_loss():
         bce(expit(branch.logits.item()), belief) + bce(expit(numpy(branch.evidence) + offset), belief * given_class)
         for branch in (out.bag, out.patch)
     )
-    assert method.unlabelled_loss(x).item() == pytest.approx(expected, rel=1e-4)
+    assert method.unlabelled_loss(batch(x)).item() == pytest.approx(expected, rel=1e-4)
 
 
 def test_only_a_large_bags_patches_are_weighted():
-    assert (mixture.patch_weights(torch.randn(400, WIDTH), 0) == 1).all()
     x = torch.randn(2000, WIDTH)
     x[:4] += 9
-    assert mixture.patch_weights(x, 0)[:, 0].tolist() == [100] * 4 + [2] * 1996
-    assert (mixture.patch_weights(x, 0.5) == 2).all()
+    small, large = batch(x[:400]), batch(x)
+    assert mixture.patch_weights(small.x, small.packing, 0) == 1
+    both = Batch([*large.samples, *small.samples])
+    assert mixture.patch_weights(both.x, both.packing, 0)[:, 0].tolist() == [100] * 4 + [2] * 1996 + [1] * 400
+    assert (mixture.patch_weights(x, large.packing, 0.5) == 2).all()
 
 
 def test_abmil_and_clam():

@@ -13,6 +13,7 @@ from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_train.catalogue import RIVALS, load
 from mil_train.config import ModelConfig, RivalsConfig
+from mil_train.methods.batch import Batch, Sample
 from mil_train.methods.mixture import SharePrior
 from mil_train.methods.rivals.views import TwoViews
 from mil_train.network.model import Network
@@ -24,6 +25,8 @@ BAGS = {
     slide: torch.randn(8 + 4 * n, WIDTH, generator=torch.Generator().manual_seed(n)) for n, slide in enumerate(SLIDES)
 }
 X = BAGS[SLIDES[1]]
+SAMPLE = Sample.whole(SLIDES[1], X)
+BATCH = Batch([SAMPLE])
 
 
 def rival(name, bias=0.0, **settings):
@@ -33,7 +36,7 @@ def rival(name, bias=0.0, **settings):
     network.bag.classify.bias.data += bias
     if issubclass(kind := load(RIVALS[name]), TwoViews):
         return kind(network, SharePrior(), config)
-    return kind(network, SharePrior(), config, SLIDES, lambda some: ((each, BAGS[each]) for each in some))
+    return kind(network, SharePrior(), config, SLIDES, lambda some: (Sample.whole(each, BAGS[each]) for each in some))
 
 
 def probability(network, x):
@@ -47,9 +50,10 @@ def top(method, x, count):
 
 def test_mixupmil_moves_a_share_of_the_patches_toward_others_of_the_bag():
     x = torch.arange(200.0)[:, None].repeat(1, WIDTH)
-    mixed, shares = rival("mixupmil", mixed_share=0.25).pseudo_bag(SLIDES[0], x)
+    sample, _, share = rival("mixupmil", mixed_share=0.25).pseudo_bag(Sample.whole(SLIDES[0], x))
+    mixed = sample.x
     moved = (mixed - x)[(mixed != x).any(1)]
-    assert shares == [(SLIDES[0], 1)]
+    assert (sample.slide, share) == (SLIDES[0], 0)
     assert 47 <= len(moved) <= 50  # a patch may draw itself
     assert (moved.sign().std(1) == 0).all() and (moved.std(1) > 0).all()  # one partner, a share for each feature
     assert mixed.min() >= 0 and mixed.max() <= 199
@@ -58,10 +62,10 @@ def test_mixupmil_moves_a_share_of_the_patches_toward_others_of_the_bag():
 def test_rankmix_mixes_top_patches_and_labels_alike():
     method, labels = rival("rankmix"), set()
     for _ in range(30):
-        mixed, ((_, own), (partner, share)) = method.pseudo_bag(SLIDES[1], X)
-        expected = own * X.numpy() + share * top(method, BAGS[partner], len(X))
-        assert mixed.numpy() == pytest.approx(expected, abs=1e-5)
-        assert own + share == pytest.approx(1)
+        mixed, partner, share = method.pseudo_bag(SAMPLE)
+        expected = (1 - share) * X.numpy() + share * top(method, BAGS[partner], len(X))
+        assert mixed.x.numpy() == pytest.approx(expected, abs=1e-5)
+        assert mixed.slide == SLIDES[1]
         assert partner.patient != SLIDES[1].patient
         labels.add(partner.label)
     assert labels == {0, 1}
@@ -69,7 +73,7 @@ def test_rankmix_mixes_top_patches_and_labels_alike():
 
 def test_dpbaug_joins_equally_many_key_patches_of_four_bags_of_one_class():
     method = rival("dpbaug")
-    mixed, _ = method.pseudo_bag(SLIDES[1], X)
+    mixed = method.pseudo_bag(SAMPLE)[0].x
     expected = np.concatenate([top(method, BAGS[slide], 3) for slide in SLIDES[1:5]])
     assert sorted(mixed.tolist()) == sorted(expected.tolist())
 
@@ -77,8 +81,8 @@ def test_dpbaug_joins_equally_many_key_patches_of_four_bags_of_one_class():
 def test_a_pseudo_bag_adds_the_loss_of_its_soft_label_once_ranks_are_learnt(monkeypatch):
     def loss(weight, progress):
         method = rival("rankmix", weight=weight)
-        monkeypatch.setattr(method, "pseudo_bag", lambda slide, x: (2 * x, [(slide, 0.3), (SLIDES[6], 0.7)]))
-        return method.labelled_loss(SLIDES[1], X, progress).item()
+        monkeypatch.setattr(method, "pseudo_bag", lambda each: (Sample.whole(each.slide, 2 * each.x), SLIDES[6], 0.7))
+        return method.labelled_loss(BATCH, progress).item()
 
     p = probability(rival("rankmix").network, 2 * X)
     assert loss(2, 1) - loss(0, 1) == pytest.approx(-2 * (0.3 * np.log(p) + 0.7 * np.log(1 - p)), abs=1e-5)
@@ -89,14 +93,14 @@ def test_mean_teacher_pulls_the_student_to_the_teacher():
     method = rival("mean-teacher", noise=0, dropout=0)
     method.teacher.bag.classify.bias.data += 1
     gap = probability(method.network, X) - probability(method.teacher, X)
-    assert method.unlabelled_loss(X).item() == pytest.approx(2 * gap**2, abs=1e-6)
+    assert method.unlabelled_loss(BATCH).item() == pytest.approx(2 * gap**2, abs=1e-6)
 
 
 @pytest.mark.parametrize(("bias", "counts"), [(4, True), (-4, True), (1, False)])
 def test_fixmatch_learns_from_confident_bags_alone(bias, counts):
     method = rival("fixmatch", bias, noise=0, dropout=0)
     p = probability(method.network, X)
-    assert method.unlabelled_loss(X).item() == pytest.approx(-np.log(max(p, 1 - p)) * counts, abs=1e-6)
+    assert method.unlabelled_loss(BATCH).item() == pytest.approx(-np.log(max(p, 1 - p)) * counts, abs=1e-6)
 
 
 def test_freematch_adapts_its_thresholds():
@@ -109,12 +113,12 @@ def test_freematch_adapts_its_thresholds():
         return ratio / ratio.sum()
 
     expected = -np.log(p) + 0.01 * balanced(0.01) @ np.log(balanced(1 / 32))
-    assert method.unlabelled_loss(X).item() == pytest.approx(expected, abs=1e-6)
+    assert method.unlabelled_loss(BATCH).item() == pytest.approx(expected, abs=1e-6)
     assert method.level.item() == pytest.approx(0.99 * 0.5 + 0.01 * p)
     method.level.fill_(0.9)
-    assert method.unlabelled_loss(X).item() == 0
+    assert method.unlabelled_loss(BATCH).item() == 0
     method.on_weak[0] = torch.tensor([0.8, 0.2])  # a class that is seldom predicted has a lower bar
-    assert method.unlabelled_loss(X).item() > 0
+    assert method.unlabelled_loss(BATCH).item() > 0
 
 
 @pytest.mark.parametrize("classes", [("normal", "tumor"), ("a", "b", "c")])

@@ -65,8 +65,8 @@ def test_size_alone_moves_no_answer(tmp_path, rng, method):
 
 
 def test_a_lesion_that_fills_its_slide_is_learned_beside_each_patients_stain(tmp_path, rng, monkeypatch):
-    shares, real = [], fitting.Trainer
-    monkeypatch.setattr(fitting, "Trainer", lambda *given: shares.append(given[3]) or real(*given))
+    shares, real = [], fitting.SharePrior.around
+    monkeypatch.setattr(fitting.SharePrior, "around", lambda estimate: shares.append(real(estimate)) or shares[-1])
     labels = [0, 1] * 20
 
     def bags():

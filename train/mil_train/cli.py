@@ -17,6 +17,7 @@ from mil_train.catalogue import BACKBONES, METHODS, RIVALS
 if TYPE_CHECKING:
     from mil_engine import SlideOptions
     from mil_engine.cohort.sheet import Sheets
+    from mil_engine.core.machine import AskedDevice
     from mil_engine.inputs.source import Source
     from mil_train.evaluation.annotations import Annotations
     from mil_train.extraction.encoders.choice import EncoderChoice
@@ -139,7 +140,7 @@ def _train(
 ) -> None:
     if not features and not slides:
         raise click.UsageError("give --features or --slides")
-    if not slides and (encoder != type(encoder)() or options != type(options)()):
+    if not slides and (encoder != type(encoder)(device=encoder.device) or options != type(options)()):
         raise click.UsageError("the encoder and slide options need --slides; features carry their own recipe")
 
     from mil_engine.cohort.matching import match_files
@@ -159,7 +160,9 @@ def _train(
 
     from mil_train.provenance import Provenance
     from mil_train.run import prepare, require_room_for_run, train
+    from mil_train.training.device import training_device
 
+    training_device(encoder.device)
     require_room_for_run(out, rows, config)
     if slides:
         found = find_slides([slides])
@@ -174,7 +177,7 @@ def _train(
             )
 
     with progress_bar("Training rounds") as progress:
-        metrics = train(own or features, sheets, out, config, outlined, ray_address, progress)
+        metrics = train(own or features, sheets, out, config, outlined, ray_address, progress, encoder.device)
     if slides:
         Provenance([source.path for row, source in matched if row.split != "test"], features).save(out)
     judging.say_metrics(metrics, out)
@@ -199,15 +202,22 @@ for method, entry in METHODS.items():
 @judging.reporting_options
 @annotation_options
 @click.option("--out", type=shared.FOLDER, default="eval", show_default=True, help="Where the report goes.")
+@click.option("--device", **shared.DEVICE)
 def evaluate_command(
-    model: Path, features: Path, sheets: Sheets, annotations: Annotations, out: Path, **reporting: Any
+    model: Path,
+    features: Path,
+    sheets: Sheets,
+    annotations: Annotations,
+    out: Path,
+    device: AskedDevice,
+    **reporting: Any,
 ) -> None:
     """Evaluate MODEL (model.pt) on the sheet's test rows, or on every labelled row if it has no splits."""
     from mil_engine.validation.metrics import Reporting
     from mil_train.run import evaluate
 
     outlined = annotations if annotations.folder else None
-    judging.say_metrics(evaluate(model, features, sheets, out, outlined, Reporting(**reporting)), out)
+    judging.say_metrics(evaluate(model, features, sheets, out, outlined, Reporting(**reporting), device), out)
 
 
 @main.command("compare", cls=Command)

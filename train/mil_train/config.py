@@ -61,6 +61,8 @@ class ModelConfig(Record):
     """The second branch's share in the logits, given a negative class. `auto` weighs all votes on held-out slides."""
     damping: NonNegativeFloat = 20.0
     """How hard to damp the directions in which a patch differs from its twin."""
+    gated: bool = True
+    """The attention of ABMIL, CLAM and DTFD-MIL."""
     distil: Literal["afs", "maxs", "maxmins"] = "afs"
     """DTFD-MIL only."""
 
@@ -70,6 +72,11 @@ class TrainingConfig(Record):
     """Networks trained and averaged. Each is validated on another fifth of the labelled patients."""
     epochs: PositiveInt = 10
     min_steps: PositiveInt = 2000
+    """Like the rate and the decays below, it is stated for one bag a step, and is scaled for more."""
+    bags_per_step: int = Field(default=8, ge=1, le=32)
+    """At most: a short run takes fewer."""
+    max_patches: Annotated[int, Field(ge=16)] | Literal["all"] = 1024
+    """A step sees a sample of a larger bag."""
     optimiser: Literal["adam", "sgd"] = "adam"
     learning_rate: PositiveFloat = 3e-4
     weight_decay: NonNegativeFloat = 0.0025
@@ -90,7 +97,10 @@ class C2AugConfig(Record):
     mask: Literal["row", "element", "top_k", "none"] = "row"
     fusion: Literal["blend", "add"] = "blend"
     max_blend: Share = 0.3
-    max_fused: PositiveInt = 2048
+    max_fused: NonNegativeInt = 2048
+    """0 is all."""
+    full_attention: bool = False
+    """Queries, keys and values as wide as the features, in place of narrow keys and the donors themselves."""
     fusion_keeps_input: bool = True
     expansion: bool = True
     expansion_limit: Literal["own_size", "largest_bag"] = "own_size"
@@ -100,12 +110,15 @@ class C2AugConfig(Record):
     donor_bags: NonNegativeInt = 0
     """0 is all."""
     donor_counts: Literal["random", "equal"] = "random"
+    distinct_donors: bool = False
     reservoir: PositiveInt = 32_768
     clean_loss: bool = True
     alpha: NonNegativeFloat = 0.1
     bag_temperature: PositiveFloat = 0.2
     bank: PositiveInt = 256
     beta: NonNegativeFloat = 0.1
+    groups_of: Literal["inputs", "outputs"] = "inputs"
+    """The patches as they enter the backbone, or as they leave it."""
     prototypes: PositiveInt = 8
     student_temperature: PositiveFloat = 0.1
     teacher_temperature: PositiveFloat = 0.04
@@ -120,7 +133,7 @@ class CrocoConfig(Record):
     directions: Literal["both", "bag_to_instance", "instance_to_bag"] = "both"
     true_negatives: bool = True
     pseudo_labels: Literal["mixture", "sigmoid", "min_max"] = "mixture"
-    """The last two are the paper's: each branch's own scores, with the attention normalised in that way."""
+    """The last two are each branch's own scores: `min_max` of the attention, or the `sigmoid` of its logits."""
     c2aug: bool = False
     """Apply C²Aug to the labelled bags."""
 
@@ -173,19 +186,26 @@ METHOD_DEFAULTS: dict[str, Settings] = {
 
 PAPER: Settings = {
     "model": {"patch_pooling": "max", "patch_vote": 0.0, "damping": 0.0},
-    "training": {"members": 1, "averaging": 0.0},
+    "training": {"members": 1, "averaging": 0.0, "bags_per_step": 1, "max_patches": "all"},
     "c2aug": {
         "fusion_probability": 1.0,
         "fusion": "add",
+        "max_fused": 0,
+        "full_attention": True,
+        "distinct_donors": True,
+        "groups_of": "outputs",
         "expansion_limit": "largest_bag",
         "clean_loss": False,
         "teacher_temperature": 0.1,
         "group_kl": "student_teacher",
         "empty_groups": "prototype",
     },
-    "croco": {"ramp": False, "pseudo_labels": "sigmoid"},
+    "croco": {"ramp": False, "pseudo_labels": "min_max"},
 }
-PAPER_CROCO: Settings = {"model": {"encoder": "shared"}, "training": {"optimiser": "sgd", "learning_rate": 1e-3}}
+PAPER_CROCO: Settings = {
+    "model": {"encoder": "shared", "gated": False},
+    "training": {"optimiser": "sgd", "learning_rate": 1e-3},
+}
 
 
 def merged(*layers: Settings) -> Settings:
@@ -198,8 +218,31 @@ def merged(*layers: Settings) -> Settings:
     return settings
 
 
+def _implied(settings: Settings) -> Settings:
+    """What its method and preset set."""
+    method = str(settings.get("method"))
+    paper = (PAPER, PAPER_CROCO if method == "croco" else {}) if settings.get("preset") == "paper" else ()
+    return merged(METHOD_DEFAULTS.get(method, {}), *paper)
+
+
+def _for_choice(stored: Settings, chosen: Settings) -> Settings:
+    """A run's own file states every setting, so it would undo another method or preset that is chosen over it."""
+    own, wanted = _implied(chosen | stored), _implied(chosen)
+    return {
+        name: {
+            key: value for key, value in table.items() if own.get(name, {}).get(key) == wanted.get(name, {}).get(key)
+        }
+        if isinstance(table, dict)
+        else table
+        for name, table in stored.items()
+    }
+
+
 def resolve(file: Path | None = None, **given: Any) -> Config:
-    """Defaults, then the preset, then the TOML `file`, then whatever of `given` is not None."""
+    """Defaults, then the preset, then the TOML `file`, then whatever of `given` is not None.
+
+    Where the file names another method or preset than is given, the settings in which those differ are the given one's.
+    """
     stored: Settings = {}
     if file:
         try:
@@ -207,14 +250,12 @@ def resolve(file: Path | None = None, **given: Any) -> Config:
         except ValueError as error:
             raise UsageError(f"{file}: not UTF-8 TOML ({first_line(error)})") from error
         require_version(stored.get("format_version", FORMAT_VERSION), FORMAT_VERSION, file, UsageError)
-    chosen = merged(stored, {key: value for key, value in given.items() if value is not None})
-    method = str(chosen.get("method"))
-    if chosen.get("rival") and chosen.get("method", "baseline") != "baseline":
+    given = {key: value for key, value in given.items() if value is not None}
+    chosen = merged(_for_choice(stored, stored | given), given)
+    if chosen.get("rival") and (method := chosen.get("method", "baseline")) != "baseline":
         raise UsageError(f"a rival takes the place of {method}; run `mil-train baseline --rival {chosen['rival']}`")
-    preset = merged(PAPER, PAPER_CROCO if method == "croco" else {}) if chosen.get("preset") == "paper" else {}
     try:
-        layers = METHOD_DEFAULTS.get(method, {}), preset, chosen, {"format_version": FORMAT_VERSION}
-        return Config.model_validate(merged(*layers))
+        return Config.model_validate(merged(_implied(chosen), chosen, {"format_version": FORMAT_VERSION}))
     except ValidationError as error:
         fault = error.errors()[0]
         setting = ".".join(map(str, fault["loc"]))

@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from mil_engine.backends.base import Progress, no_progress
 from mil_engine.cohort.columns import key
 from mil_engine.cohort.copies import Marks, copies_together, unseen
 from mil_engine.cohort.sheet import Row, Sheets, read_sheets
 from mil_engine.cohort.slides import Slide, count_cohort, describe, find_task, join, rows_to_judge
 from mil_engine.core.arrays import Mask
-from mil_engine.core.cluster import spread
 from mil_engine.core.errors import CohortError, UsageError
+from mil_engine.core.machine import AskedDevice
 from mil_engine.core.storage import digest, file_sha256, write_text
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.inputs.source import Source
@@ -37,7 +35,8 @@ from mil_train.evaluation.predict import predict, read_outlines
 from mil_train.evaluation.unlabelled import UNLABELLED, unlabelled_csv
 from mil_train.extraction.encoders.presets import licence_of
 from mil_train.network.checkpoint import Checkpoint
-from mil_train.training.fit import Fitted, fit, plan
+from mil_train.training.device import training_device
+from mil_train.training.fit import Fitted, plan
 
 log = logging.getLogger(__name__)
 
@@ -86,17 +85,6 @@ def _outlines(annotations: Annotations, store: BagStore, training: Sequence[Slid
     return found
 
 
-def _out_of_fold(folds: Folds, store: BagStore, ray_address: str | None, progress: Progress) -> list[Prediction]:
-    indices, by_fold = range(len(folds.folds)), {}
-    if indices and ray_address:
-        by_fold = dict(spread(ray_address, folds.worker, indices, gpus=torch.cuda.is_available()))
-    else:
-        for index in indices:
-            log.info("Fold %d of %d", index + 1, len(indices))
-            by_fold[index] = folds.run(index, store, progress)
-    return [prediction for index in indices for prediction in by_fold[index]]
-
-
 def train(
     features: Path | Sequence[Source],
     sheets: Sheets,
@@ -105,9 +93,10 @@ def train(
     annotations: Annotations | None = None,
     ray_address: str | None = None,
     progress: Progress = no_progress,
+    device: AskedDevice = None,
 ) -> Metrics:
     """Write `out/model.pt` and its evaluation. Run again after a kill, it goes on where it stopped."""
-    rows = read_sheets(sheets)
+    rows, runs_on = read_sheets(sheets), training_device(device)
     task = find_task(rows, config.negative_class)
     hashes = {"settings_hash": require_room_for_run(out, rows, config)}
     slides = join(rows, find_features(features.absolute()) if isinstance(features, Path) else features, task)
@@ -129,10 +118,11 @@ def train(
     require_room(out, RUN_FILES, "input_hash", hashes["input_hash"])
     for line in notes:
         log.info("%s", line)
+    log.info("Training %d networks on %s", (len(parts) + 1) * config.training.members, runs_on)
 
     states = out.absolute() / ".unfinished"
-    out_of_fold = _out_of_fold(Folds(parts, task, config, annotations, states, outlines), store, ray_address, progress)
-    fitted = fit(store, training, task, config, states, progress)
+    folds = Folds(parts, task, config, annotations, states, outlines, device)
+    fitted, out_of_fold = folds.run(store, training, ray_address, progress)
     for line in (lacking := shortfalls(fitted, why_few_held_out(training, task, config))):
         log.warning("%s", line)
     for line in (found := findings(fitted)):
@@ -140,7 +130,7 @@ def train(
 
     checkpoint, about = fitted.checkpoint, fitted.checkpoint.about
     if testing:
-        evaluated_on, predictions = "test", predict(checkpoint, store, testing, annotations)
+        evaluated_on, predictions = "test", predict(checkpoint, store, testing, annotations, runs_on)
     elif out_of_fold:
         evaluated_on, predictions = "out-of-fold", out_of_fold
     else:
@@ -164,7 +154,7 @@ def train(
     )
     Report(title, about, card, predictions, metrics, reporting, notes + found + lacking, plots).write(out)
     if unlabelled := [slide for slide in shown if slide.label is None]:
-        write_text(out / UNLABELLED, unlabelled_csv(predict(checkpoint, store, unlabelled), task))
+        write_text(out / UNLABELLED, unlabelled_csv(predict(checkpoint, store, unlabelled, device=runs_on), task))
     write_text(out / "config.toml", config.toml())
     replace(checkpoint, card=card).save(out / "model.pt")
     shutil.rmtree(states, ignore_errors=True)
@@ -178,6 +168,7 @@ def evaluate(
     out: Path,
     annotations: Annotations | None = None,
     reporting: Reporting | None = None,
+    device: AskedDevice = None,
 ) -> Metrics:
     """Score the sheet's test rows, or every labelled row of a sheet without splits, less the training slides."""
     checkpoint = Checkpoint.load(model)
@@ -190,7 +181,7 @@ def evaluate(
     identity = input_hash(slides, _marks(store), file_sha256(model))
     require_room(out, EVALUATION_FILES, "input_hash", identity)
     new = unseen(copies_together(slides, _marks(store)), _marks(store), set(about.trained_on))
-    predictions = predict(checkpoint, store, new, annotations)
+    predictions = predict(checkpoint, store, new, annotations, training_device(device))
     metrics = all_metrics(predictions, about.task, about.calibration, evaluated_on, reporting)
     metrics |= {"input_hash": identity, "site_alone": site_alone(new, about.task)}
     metrics["training_slides_left_out"] = len(slides) - len(new)

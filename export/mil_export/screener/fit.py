@@ -13,7 +13,7 @@ from mil_engine.core.machine import AskedDevice
 from mil_engine.patching.stain import GLASS
 from mil_export.screener.network import Screener
 from mil_train.network.ensemble import Ensemble
-from mil_train.training.scaling import training_device
+from mil_train.training.device import training_device
 
 BATCH, EPOCHS, MOST_STEPS = 64, 40, 12_000
 LEARNING_RATE, WEIGHT_DECAY, WARM_UP = 4e-3, 0.05, 0.05
@@ -48,7 +48,7 @@ def fit_screener(
 ) -> Screener:
     """On a slow processor the schedule is shortened to fit `most_seconds`."""
     torch.manual_seed(0)
-    device = torch.device("cpu") if asked == "cpu" else training_device()
+    device = training_device("cpu" if asked == "cpu" else None)
     in_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     pictures, targets = torch.from_numpy(pixels).to(device), torch.from_numpy(features).to(device)
     ensemble.to(device)

@@ -11,7 +11,9 @@ from mil_engine.backends.base import Progress, no_progress
 from mil_engine.cohort.folds import deal, hold_out, patients_per_class
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.arrays import Mask
+from mil_engine.core.cluster import spread
 from mil_engine.core.errors import CohortError
+from mil_engine.core.machine import AskedDevice
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_engine.validation.predictions import Prediction
@@ -20,7 +22,8 @@ from mil_train.cohort.store import BagStore
 from mil_train.config import Config
 from mil_train.evaluation.annotations import Annotations
 from mil_train.evaluation.predict import predict
-from mil_train.training.fit import fit, plan
+from mil_train.training.device import CPU, training_device
+from mil_train.training.fit import Fitted, fit_each, plan
 
 
 @dataclass(frozen=True)
@@ -101,17 +104,40 @@ class Folds:
     annotations: Annotations | None = None
     states: Path | None = None
     outlines: Mapping[Source, Mask] = field(default_factory=dict)
+    device: AskedDevice = None
 
-    def run(self, index: int, store: BagStore, progress: Progress = no_progress) -> list[Prediction]:
-        """Train without the fold's patients, and predict their slides."""
-        fold = self.folds[index]
-        fitted = fit(store, fold.rest, self.task, self.config, self.states, progress)
-        return [
-            replace(each, fold=fold.name) for each in predict(fitted.checkpoint, store, fold.held, self.annotations)
-        ]
+    def predict(self, index: int, fitted: Fitted, store: BagStore) -> list[Prediction]:
+        """The fold's slides, by the model that was trained without their patients."""
+        fold, device = self.folds[index], training_device(self.device)
+        found = predict(fitted.checkpoint, store, fold.held, self.annotations, device)
+        return [replace(each, fold=fold.name) for each in found]
 
-    def worker(self) -> Callable[[int], list[Prediction]]:
-        """`run`, with a store of its own, for a cluster's worker."""
+    def fit(
+        self, store: BagStore, cohorts: Sequence[Sequence[Slide]], progress: Progress = no_progress
+    ) -> list[Fitted]:
+        device = training_device(self.device)
+        return fit_each(
+            store, cohorts, self.task, self.config, self.states, progress, outlines=self.outlines, device=device
+        )
+
+    def run(
+        self, store: BagStore, training: Sequence[Slide], ray_address: str | None, progress: Progress
+    ) -> tuple[Fitted, list[Prediction]]:
+        """The model of all `training` slides, and the out-of-fold predictions."""
+        indices = range(len(self.folds))
+        if indices and ray_address:
+            by_fold = dict(spread(ray_address, self._worker, indices, gpus=training_device(self.device) != CPU))
+            (fitted,) = self.fit(store, [training], progress)
+        else:
+            *of_folds, fitted = self.fit(store, [*(fold.rest for fold in self.folds), training], progress)
+            by_fold = {index: self.predict(index, each, store) for index, each in enumerate(of_folds)}
+        return fitted, [prediction for index in indices for prediction in by_fold[index]]
+
+    def _worker(self) -> Callable[[int], list[Prediction]]:
+        """For a cluster's worker, which has a store of its own, and the GPU that the cluster gives it."""
         slides = list({slide: None for fold in self.folds for slide in (*fold.rest, *fold.held)})
-        store = BagStore(slides, self.config.training.cache_gb)
-        return lambda index: self.run(index, store)
+        store, own = (
+            BagStore(slides, self.config.training.cache_gb),
+            replace(self, device="cpu" if self.device == "cpu" else None),
+        )
+        return lambda index: own.predict(index, own.fit(store, [own.folds[index].rest])[0], store)

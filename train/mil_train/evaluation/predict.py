@@ -11,6 +11,8 @@ from mil_engine.cohort.columns import key
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.arrays import Mask
 from mil_engine.core.errors import CohortError
+from mil_engine.core.machine import cores
+from mil_engine.core.threads import ordered_map
 from mil_engine.inputs.features.bag import Bag
 from mil_engine.inputs.source import Source
 from mil_engine.model.checked import Traits, unlikeness
@@ -20,7 +22,10 @@ from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations
 from mil_train.network.checkpoint import Checkpoint
 from mil_train.network.ensemble import Ensemble
-from mil_train.training.scaling import training_device
+from mil_train.training.device import CPU, training_device
+from mil_train.training.workers import threads
+
+MOST_AT_ONCE = 4  # slides, each of which may take gigabytes
 
 
 def _outlined(annotations: Annotations, files: Mapping[str, Path], slide: Slide, bag: Bag, task: Task) -> Mask | None:
@@ -41,15 +46,20 @@ def read_outlines(annotations: Annotations, store: BagStore, slides: Sequence[Sl
     return found
 
 
-@torch.no_grad()
 def predict(
-    checkpoint: Checkpoint, store: BagStore, slides: Sequence[Slide], annotations: Annotations | None = None
+    checkpoint: Checkpoint,
+    store: BagStore,
+    slides: Sequence[Slide],
+    annotations: Annotations | None = None,
+    device: torch.device | None = None,
 ) -> list[Prediction]:
-    about, device = checkpoint.about, training_device()
+    about, device = checkpoint.about, device or training_device()
     ensemble: Ensemble = checkpoint.ensemble.to(device)
     files = annotations.files() if annotations else {}
-    predictions = []
-    for slide, bag in store.bags(slides):
+
+    @torch.no_grad()
+    def one(read: tuple[Slide, Bag]) -> Prediction:
+        slide, bag = read
         logits, scores, _ = ensemble(torch.from_numpy(bag.features).to(device))
         probabilities = about.calibration.probabilities(logits[0].cpu().numpy())
         traits = Traits.of(scores.cpu().numpy(), bag.stain_depth, about.summary.distance(bag.features.mean(0)))
@@ -58,6 +68,9 @@ def predict(
         if annotations and truth is None and about.task.has_negative and slide.label == 0:
             truth = np.zeros(len(scores), bool)
         prediction = Prediction.of(slide, probabilities, about.calibration, is_doubted)
-        predictions.append(replace(prediction, patch_scores=scores.amax(1).cpu().numpy(), patch_truth=truth))
+        return replace(prediction, patch_scores=scores.amax(1).cpu().numpy(), patch_truth=truth)
+
+    with threads(1):
+        predictions = list(ordered_map(one, store.bags(slides), min(cores(), MOST_AT_ONCE) if device == CPU else 1))
     ensemble.cpu()
     return predictions

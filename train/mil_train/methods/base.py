@@ -9,7 +9,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from mil_engine.cohort.slides import Slide
 from mil_train.config import Config
-from mil_train.methods.mixture import SharePrior, patch_targets, patch_weights
+from mil_train.methods.batch import Batch, Sample
+from mil_train.methods.mixture import SHARED_UNTIL, SharePrior, patch_targets, patch_weights
 from mil_train.network.backbones.base import BagOutput
 from mil_train.network.model import Branches, Network
 
@@ -23,17 +24,43 @@ def ramp(progress: float) -> float:
     return min(1, max(0, progress - RAMP_START) / (RAMP_END - RAMP_START))
 
 
-@torch.no_grad()
-def follow(average: nn.Module, current: nn.Module, decay: float) -> None:
-    """One step of an exponential moving average of the weights."""
-    torch._foreach_lerp_(list(average.parameters()), list(current.parameters()), 1 - decay)
+class Average:
+    """Makes one module's weights an exponential moving average of another's."""
+
+    def __init__(self, average: nn.Module, current: nn.Module) -> None:
+        self._average: list[Tensor] = list(average.parameters())
+        self._current: list[Tensor] = list(current.parameters())
+
+    @torch.no_grad()
+    def update(self, decay: float) -> None:
+        torch._foreach_lerp_(self._average, self._current, 1 - decay)
 
 
 class Method(nn.Module):
-    """The backbone learns from the bag's label. The patch branch learns from pseudo-labels by an EMA teacher.
+    """Turns a step's bags into a loss, which is a mean over them. `progress` runs from 0 to 1 over the schedule."""
 
-    `x` is always one bag of standardised features [N, D], and `progress` runs from 0 to 1 over the schedule.
-    """
+    network: Network
+    teacher: Network
+
+    def prepare(self, samples: Iterable[Sample]) -> None:
+        """A look at the labelled bags before the first step."""
+
+    def labelled_loss(self, batch: Batch, progress: float) -> Tensor:
+        raise NotImplementedError
+
+    def unlabelled_weight(self, progress: float) -> float:
+        return 0
+
+    def unlabelled_loss(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def averages(self) -> list[Average]:
+        """The teachers, for the loop to update after each step."""
+        return [Average(self.teacher, self.network)]
+
+
+class Supervised(Method):
+    """The backbone learns from the bag's label; the patch branch from outlines, or an EMA teacher's pseudo-labels."""
 
     def __init__(self, network: Network, share: SharePrior) -> None:
         super().__init__()
@@ -42,48 +69,61 @@ class Method(nn.Module):
         network.prevalence.fill_(share.usual / 2 if network.task.has_negative else 1 / len(network.task.classes))
         self.teacher = copy.deepcopy(network).requires_grad_(False).eval()
 
-    def prepare(self, bags: Iterable[tuple[Slide, Tensor]]) -> None:
-        """A look at the labelled bags before the first step."""
-
     @torch.no_grad()
-    def pseudo_labels(self, x: Tensor, target: Tensor, progress: float) -> Tensor:
-        """[N, K]; zero for each class that the bag does not hold. A subtype is taken to show in every patch."""
-        if not target.any() or not self.network.task.has_negative:
-            return target.expand(len(x), -1)
-        return target * patch_targets(self.teacher.patch_branch(x).evidence, self.share, progress)
+    def _given_class(self, batch: Batch, guessed: Sequence[bool], progress: float) -> Tensor:
+        """[N, K]: each patch's pseudo-label if its bag holds the class, for the bags that are to be `guessed`."""
+        channels, device = len(self.network.prevalence), batch.x.device
+        if progress < SHARED_UNTIL or not any(guessed):
+            return torch.full((len(batch.x), channels), self.share.usual, device=device)
+        some = batch if all(guessed) else Batch([each for each, its in zip(batch.samples, guessed, strict=True) if its])
+        targets = patch_targets(
+            self.teacher.patch_branch(some.x, some.packing).evidence, some.packing, self.share, progress
+        )
+        parts = iter(targets.split(some.packing.lengths(targets)))
+        pairs = zip(batch.samples, guessed, strict=True)
+        return torch.cat([next(parts) if its else targets.new_zeros(len(each.x), channels) for each, its in pairs])
 
-    def patch_loss(self, out: BagOutput, labels: Tensor, x: Tensor, progress: float) -> Tensor:
+    def patch_labels(self, batch: Batch, target: Tensor, progress: float, true_negatives: bool = True) -> Tensor:
+        """[N, K]; zero for each class that the bag does not hold. A subtype is taken to show in every patch."""
+        held = batch.packing.to_rows(target)
+        labels = held if true_negatives else torch.ones_like(held)
+        if self.network.task.has_negative:
+            guessed = [each.lesion is None and (bool(each.slide.label) or not true_negatives) for each in batch.samples]
+            labels = labels * self._given_class(batch, guessed, progress)
+        if batch.outlines:
+            outlined, lesion = batch.outlines
+            labels = labels.lerp(held * lesion, outlined)
+        return labels
+
+    def patch_loss(self, out: BagOutput, labels: Tensor, batch: Batch, progress: float) -> Tensor:
         """With the running prevalence as an offset, the logits learn to be log likelihood ratios."""
-        prevalence = self.network.prevalence
-        task, taught = self.network.task, torch.ones_like(prevalence)
+        prevalence, task, packing = self.network.prevalence, self.network.task, batch.packing
+        shares, weights = packing.mean(labels), packing.weights
+        taught = torch.ones_like(shares)
         if task.has_grades:
             # Another class's lesion may be the very same tissue, so its slide teaches this channel nothing.
             # The fewer steps that remain count for more.
-            taught = (labels.any(0) | ~labels.any()) * (len(task.classes) / 2)
-        weights = patch_weights(x, progress) * taught * len(taught) if task.has_negative else None
-        prevalence.lerp_(labels.mean(0), PREVALENCE_RATE * taught).clamp_(MIN_PREVALENCE, 0.5)
+            held = shares > 0
+            taught = (held | ~held.any(1, keepdim=True)) * (len(task.classes) / 2)
+            weights = weights * packing.to_rows(taught) * len(prevalence)
+        if task.has_negative:
+            weights = weights * patch_weights(batch.x, packing, progress)
+        prevalence.add_((taught * (shares - prevalence)).sum(0), alpha=PREVALENCE_RATE).clamp_(MIN_PREVALENCE, 0.5)
         return bce(out.evidence + prevalence.logit(), labels, weights)
 
-    def supervised(self, x: Tensor, target: Tensor, progress: float) -> tuple[Tensor, Branches]:
-        out = self.network(x)
-        bag_level = self.network.bag.loss(out.bag, target) + self.network.patch.loss(out.patch, target)
-        return bag_level + self.instance_level(out, x, target, progress), out
+    def instance_level(self, out: Branches, batch: Batch, target: Tensor, progress: float) -> Tensor:
+        return self.patch_loss(out.patch, self.patch_labels(batch, target, progress), batch, progress)
 
-    def instance_level(self, out: Branches, x: Tensor, target: Tensor, progress: float) -> Tensor:
-        return self.patch_loss(out.patch, self.pseudo_labels(x, target, progress), x, progress)
+    def supervised(self, batch: Batch, progress: float) -> tuple[Tensor, Tensor]:
+        """The backbone's loss on the bags' labels, and all the rest."""
+        network = self.network
+        out, target = network(batch.x, batch.packing), network.target(batch.slides)
+        rest = network.patch.loss(out.patch, target) + self.instance_level(out, batch, target, progress)
+        return network.bag.loss(out.bag, target), rest
 
-    def labelled_loss(self, slide: Slide, x: Tensor, progress: float) -> Tensor:
-        return self.supervised(x, self.network.target(slide.label), progress)[0]
-
-    def unlabelled_weight(self, progress: float) -> float:
-        return 0
-
-    def unlabelled_loss(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def after_step(self, teacher_decay: float) -> None:
-        follow(self.teacher, self.network, teacher_decay)
+    def labelled_loss(self, batch: Batch, progress: float) -> Tensor:
+        return torch.add(*self.supervised(batch, progress))
 
 
 def build(network: Network, share: SharePrior, config: Config, labelled: Sequence[Slide]) -> Method:
-    return Method(network, share)
+    return Supervised(network, share)

@@ -1,30 +1,35 @@
 """One member of the ensemble: a network with a bag branch and a patch branch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
+from mil_engine.cohort.slides import Slide
 from mil_engine.model.task import Task
 from mil_train.config import BackboneName, ModelConfig
 from mil_train.network.backbones import build_backbone
 from mil_train.network.backbones.base import Backbone, BagOutput
 from mil_train.network.backbones.maxpool import MaxPool, SoftMaxPool
+from mil_train.network.packing import ONE_BAG, Packing, uploaded
+from mil_train.network.quick import bf16_linear, dropout
 from mil_train.network.small_cnn import SmallCnn
-
-BF16_FROM_FEATURES, BF16_ROWS = 256, 32
 
 
 def _projected(layer: nn.Module, x: Tensor) -> Tensor:
-    """Most of a training step. A CPU that has bf16 does it several times faster in that, and training does not mind."""
-    wide = isinstance(layer, nn.Linear) and layer.in_features >= BF16_FROM_FEATURES
-    if not (wide and x.is_cpu and torch.cpu._is_avx512_bf16_supported()):
-        h: Tensor = layer(x)
-        return h
-    assert isinstance(layer, nn.Linear)
-    rows = pad(x.bfloat16(), (0, 0, 0, -len(x) % BF16_ROWS))  # each new shape has a kernel compiled for it
-    return linear(rows, layer.weight.bfloat16())[: len(x)] + layer.bias
+    """Most of a training step. It is done in the precision of the rows, which training may make bf16."""
+    h: Tensor
+    if x.dtype != torch.bfloat16:
+        h = layer(x)
+    elif isinstance(layer, nn.Linear):
+        h = bf16_linear(x, layer.weight, layer.bias)
+    else:
+        with torch.autocast(x.device.type, torch.bfloat16):
+            h = layer(x).float()
+    return h
 
 
 @dataclass
@@ -61,28 +66,26 @@ class Network(nn.Module):
 
     def _encode(self, layer: nn.Module, x: Tensor) -> Tensor:
         h = _projected(layer, x).relu()
-        if self.training and (rate := self.config.dropout):  # twice as fast on a CPU as PyTorch's own dropout
-            h = h * torch.rand_like(h).ge_(rate).div_(1 - rate)
-        return h
+        return dropout(h, self.config.dropout) if self.training and self.config.dropout else h
 
-    def _branch(self, branch: Backbone, h: Tensor) -> BagOutput:
+    def _branch(self, branch: Backbone, h: Tensor, packing: Packing) -> BagOutput:
         # Where lesions are sought, a bag's one label teaches the encoder to memorise, and its patches to generalise.
         leader = self.patch if self.task.has_negative else self.bag
-        out: BagOutput = branch(h.detach() if self.config.encoder == "led" and branch is not leader else h)
+        out: BagOutput = branch(h.detach() if self.config.encoder == "led" and branch is not leader else h, packing)
         return out
 
-    def bag_branch(self, x: Tensor) -> BagOutput:
-        return self._branch(self.bag, self._encode(self.project, x))
+    def bag_branch(self, x: Tensor, packing: Packing = ONE_BAG) -> BagOutput:
+        return self._branch(self.bag, self._encode(self.project, x), packing)
 
-    def patch_branch(self, x: Tensor) -> BagOutput:
-        return self._branch(self.patch, self._encode(self.project_patch or self.project, x))
+    def patch_branch(self, x: Tensor, packing: Packing = ONE_BAG) -> BagOutput:
+        return self._branch(self.patch, self._encode(self.project_patch or self.project, x), packing)
 
-    def forward(self, x: Tensor) -> Branches:
+    def forward(self, x: Tensor, packing: Packing = ONE_BAG) -> Branches:
         """Both branches on standardised features [N, D]."""
         if self.project_patch:
-            return Branches(self.bag_branch(x), self.patch_branch(x))
+            return Branches(self.bag_branch(x, packing), self.patch_branch(x, packing))
         h = self._encode(self.project, x)
-        return Branches(self._branch(self.bag, h), self._branch(self.patch, h))
+        return Branches(self._branch(self.bag, h, packing), self._branch(self.patch, h, packing))
 
     def on_raw(self, features: Tensor) -> Branches:
         """The same for inference, with the standardisation folded into the weights to spare a copy of the bag."""
@@ -104,7 +107,7 @@ class Network(nn.Module):
         return self.over_classes(logits)
 
     def over_classes(self, logits: Tensor) -> Tensor:
-        """From the channels' logits [1, K] to [1, classes], for a softmax."""
+        """From the channels' logits [B, K] to [B, classes], for a softmax."""
         if self.task.has_negative:
             return torch.cat([torch.zeros_like(logits[:, :1]), logits], dim=1)
         return logits.clamp(max=0) - torch.log(1 + torch.exp(-logits.abs()))  # log sigmoid, safe in any runtime
@@ -113,7 +116,9 @@ class Network(nn.Module):
         """[N, K]"""
         return out.patch.evidence + torch.log(self.prevalence / (1 - self.prevalence))
 
-    def target(self, label: int | None) -> Tensor:
-        """[1, K]: one-hot over the channels, and all zero for the negative class."""
-        assert label is not None
-        return torch.eye(len(self.task.classes), device=self.mean.device)[label : label + 1, self.task.has_negative :]
+    def target(self, slides: Sequence[Slide]) -> Tensor:
+        """[B, K]: one-hot over the channels, and all zero for the negative class."""
+        channels = np.arange(self.task.has_negative, len(self.task.classes))
+        return uploaded(
+            (np.array([[slide.label] for slide in slides]) == channels).astype(np.float32), self.mean.device
+        )

@@ -2,15 +2,27 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from mil_engine.core.errors import UsageError
 
-SIDE, SHIFT = 32, 3
+SIDE, SHIFT, JITTER = 32, 4, 0.2
+
+
+def _jittered(images: Tensor) -> Tensor:
+    """Each image [N, 32, 32, 3] with a random mirror, shift, contrast and brightness of its own."""
+    count, device = len(images), images.device
+    across = torch.arange(SIDE, device=device)
+    top, left = torch.randint(-SHIFT, SHIFT + 1, (2, count, 1), device=device)
+    mirrored = torch.rand(count, 1, device=device) < 0.5
+    rows, columns = (each.clamp(0, SIDE - 1) for each in (top + across, left + across.where(mirrored, across.flip(0))))
+    pixels = SIDE * (SIDE * torch.arange(count, device=device)[:, None] + rows)[:, :, None] + columns[:, None]
+    moved = images.reshape(-1, 3).index_select(0, pixels.flatten()).view(count, -1)
+    contrast, brightness = (JITTER * torch.randn(2, count, 1, device=device)).to(images.dtype)
+    return moved.mul_(contrast.exp()).add_(brightness).view_as(images)
 
 
 class SmallCnn(nn.Module):
-    """[N, 32 · 32 · 3] pixels, row by row, to [N, W]. It has no BatchNorm, since a batch is one bag."""
+    """[N, 32 · 32 · 3] pixels, row by row, to [N, W]. No BatchNorm: it would tie a patch's score to its bag."""
 
     def __init__(self, features: int, width: int) -> None:
         super().__init__()
@@ -28,9 +40,5 @@ class SmallCnn(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         images = x.reshape(-1, SIDE, SIDE, 3)
-        if self.training:  # one random mirror and shift for the whole bag
-            top, left = torch.randint(2 * SHIFT + 1, (2,)).tolist()
-            images = pad(images.flip(2) if torch.rand(()) < 0.5 else images, (0, 0, SHIFT, SHIFT, SHIFT, SHIFT))
-            images = images[:, top : top + SIDE, left : left + SIDE].contiguous()
-        h: Tensor = self.layers(images.permute(0, 3, 1, 2))
+        h: Tensor = self.layers((_jittered(images) if self.training else images).permute(0, 3, 1, 2))
         return h

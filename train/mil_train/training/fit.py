@@ -1,20 +1,24 @@
 """From training slides to a calibrated ensemble."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
+from types import MappingProxyType
 
 import numpy as np
 import torch
 
 from mil_engine.backends.base import Progress, no_progress
 from mil_engine.cohort.slides import Slide
-from mil_engine.core.arrays import Floats
+from mil_engine.core.arrays import Floats, Mask
 from mil_engine.core.errors import CohortError
+from mil_engine.core.machine import cores
 from mil_engine.core.storage import digest
 from mil_engine.inputs.features.bag import SHIFTS
+from mil_engine.inputs.source import Source
 from mil_engine.model.checked import Checked, background
 from mil_engine.model.task import Task
 from mil_engine.validation.calibrate import calibrate, spread, weigh_votes
@@ -26,11 +30,15 @@ from mil_train.methods.mixture import SharePrior
 from mil_train.network.checkpoint import Checkpoint, Description
 from mil_train.network.ensemble import Blend, Ensemble, vote_priors
 from mil_train.network.model import Network
-from mil_train.training.loop import History, Trainer
+from mil_train.training.device import CPU, training_device
+from mil_train.training.loop import ROUNDS, History, Trainer
 from mil_train.training.regression import Regression, fit_regressions, lesion_share
+from mil_train.training.samples import has_large_steps, pool_bytes, usable_outlines
 from mil_train.training.scaling import ScaledBags
+from mil_train.training.workers import Report, run_jobs, threads, workers_for
 
 LARGE_LESION = 0.15  # above this share, a slide's one label teaches a projection as much as its patches' guessed ones
+NO_OUTLINES: Mapping[Source, Mask] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,73 @@ def _checked(store: BagStore, slides: Sequence[Slide], backgrounds: Sequence[Flo
     return Checked.around([each.count for each in known], backgrounds, depths, [SHIFTS[shift] for shift in shifts])
 
 
+@dataclass(frozen=True)
+class _Member:
+    network: Network
+    history: History
+    judged: list[tuple[Slide, Floats, Floats]]
+
+
+class _Preparation:
+    """What the members of one ensemble share."""
+
+    def __init__(
+        self, store: BagStore, slides: Sequence[Slide], task: Task, config: Config, device: torch.device
+    ) -> None:
+        self.slides, self.task, self.divisions = slides, task, plan(slides, task, config)
+        first = self.divisions[0]
+        self.used = [*first.labelled, *first.unlabelled, *first.validation]
+        self.summary = store.summary(self.used)
+        self.bags = bags = ScaledBags(store, self.used, self.summary, config, device)
+        self.regressions = fit_regressions(bags, self.divisions)
+        self.share = SharePrior.around(lesion_share(bags, self.divisions, self.regressions) if task.has_negative else 0)
+        if config.model.encoder == "auto":
+            # The patch branch does not learn to tell grades apart.
+            encoder = "separate" if self.share.usual > LARGE_LESION or task.has_grades else "led"
+            config = config.model_copy(update={"model": config.model.model_copy(update={"encoder": encoder})})
+        self.config = config
+        self.blend = _blend(bags, first.labelled, task, self.regressions) if config.model.patch_vote == "auto" else None
+        self.held_out = _holds_out(self.divisions, task)
+
+    def member(self, index: int, outlines: Mapping[Source, Mask], states: Path | None, progress: Report) -> _Member:
+        division = self.divisions[index]
+        outlines = usable_outlines(outlines, division)
+        lesions = [(source.fingerprint(), np.flatnonzero(mask).tolist()) for source, mask in outlines.items()]
+        identity = digest(self.config, division, index, [slide.source.fingerprint() for slide in self.slides], lesions)
+        trainer = Trainer(self.bags, division, self.task, self.share, self.config, f"member {index}", outlines)
+        network = trainer.train(states and states / f"{identity[:32]}.pt", progress)
+        self.bags.fold_into(network)
+        # With too few patients to hold out each class, the training slides at least place the threshold between them.
+        those = division.validation if self.held_out else division.labelled
+        judged = _judged(self.bags.store, those, network, self.regressions[index], self.blend)
+        return _Member(network.cpu(), trainer.history, judged)
+
+
+def fit_each(
+    store: BagStore,
+    cohorts: Sequence[Sequence[Slide]],
+    task: Task,
+    config: Config,
+    states: Path | None = None,
+    progress: Progress = no_progress,
+    *,
+    outlines: Mapping[Source, Mask] = NO_OUTLINES,
+    device: torch.device | None = None,
+) -> list[Fitted]:
+    """`fit` on each of `cohorts`, with all their networks sharing the cores."""
+    with threads(1):
+        prepared = [_Preparation(store, slides, task, config, device or training_device()) for slides in cohorts]
+    members = config.training.members
+    jobs = [partial(each.member, index, outlines, states) for each in prepared for index in range(members)]
+    bags, used, rounds = prepared[0].bags, max((each.used for each in prepared), key=len), ROUNDS * len(jobs)
+    cached = min(pool_bytes(bags, used, config).sum(), config.training.cache_gb * 1e9)
+    threaded = has_large_steps(bags, used, config)
+    workers = 1 if threaded or bags.device != CPU else workers_for(cached)
+    with threads(cores() if threaded else 1):
+        trained = run_jobs(jobs, workers, lambda share: progress(round(share * rounds), rounds))
+        return [_assembled(each, trained[members * index :][:members]) for index, each in enumerate(prepared)]
+
+
 def fit(
     store: BagStore,
     slides: Sequence[Slide],
@@ -97,38 +172,25 @@ def fit(
     config: Config,
     states: Path | None = None,
     progress: Progress = no_progress,
+    *,
+    outlines: Mapping[Source, Mask] = NO_OUTLINES,
+    device: torch.device | None = None,
 ) -> Fitted:
-    """Train on `slides`, which hold no test row. Unfinished work is kept in the folder `states`."""
-    divisions = plan(slides, task, config)
-    first = divisions[0]
-    used = [*first.labelled, *first.unlabelled, *first.validation]
-    summary = store.summary(used)
-    bags = ScaledBags(store, used, summary, config)
-    regressions = fit_regressions(bags, divisions)
-    share = SharePrior.around(lesion_share(bags, divisions, regressions) if task.has_negative else 0)
-    if config.model.encoder == "auto":
-        apart = share.usual > LARGE_LESION or task.has_grades  # the patch branch does not learn to tell grades apart
-        model = config.model.model_copy(update={"encoder": "separate" if apart else "led"})
-        config = config.model_copy(update={"model": model})
-    blend = _blend(bags, first.labelled, task, regressions) if config.model.patch_vote == "auto" else None
+    """Train on `slides`, which hold no test row. Unfinished work is kept in the folder `states`.
 
-    # With too few patients to hold out each class, the training slides at least place the threshold between them.
-    held_out = _holds_out(divisions, task)
-    members, histories = [], []
+    `outlines` tells which patches of some slides are lesion. A network learns only from those of its labelled slides.
+    """
+    return fit_each(store, [slides], task, config, states, progress, outlines=outlines, device=device)[0]
+
+
+def _assembled(prepared: _Preparation, trained: Sequence[_Member]) -> Fitted:
+    """The members as one model, with its votes weighed and calibrated on the slides that they judged."""
+    store, slides, task, config = prepared.bags.store, prepared.slides, prepared.task, prepared.config
+    summary, blend, held_out, first = prepared.summary, prepared.blend, prepared.held_out, prepared.divisions[0]
+    members, histories = [each.network for each in trained], [each.history for each in trained]
     judged: dict[Slide, list[tuple[Floats, Floats]]] = {}
-    for index, (division, regression) in enumerate(zip(divisions, regressions, strict=True)):
-        identity = digest(config, division, index, [slide.source.fingerprint() for slide in slides])
-        trainer = Trainer(bags, division, task, share, config, f"member {index}")
-        network = trainer.train(
-            states and states / f"{identity[:32]}.pt",
-            lambda done, total, index=index: progress(index * total + done, len(divisions) * total),  # type: ignore[misc]
-        )
-        bags.fold_into(network)
-        those = division.validation if held_out else division.labelled
-        for slide, votes, level in _judged(store, those, network, regression, blend):
-            judged.setdefault(slide, []).append((votes, level))
-        members.append(network)
-        histories.append(trainer.history)
+    for slide, votes, level in (found for each in trained for found in each.judged):
+        judged.setdefault(slide, []).append((votes, level))
 
     labels = np.array([slide.label for slide in judged], np.int64)
     votes, backgrounds = (

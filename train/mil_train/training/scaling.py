@@ -1,22 +1,18 @@
 """The features as training sees them: standardised, and damped along the directions that stain and focus move them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from mil_engine.cohort.slides import Slide
-from mil_engine.inputs.source import Source
 from mil_engine.model.task import FeatureSummary
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config
 from mil_train.network.model import Network
 
 DAMPED_DIRECTIONS = 256
-
-
-def training_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BF16_FROM_FEATURES = 128
 
 
 class ScaledBags:
@@ -26,15 +22,18 @@ class ScaledBags:
     charges a network for whatever part of its score another scanner would move.
     """
 
-    def __init__(self, store: BagStore, slides: Sequence[Slide], summary: FeatureSummary, config: Config) -> None:
-        self.store, self.device = store, training_device()
+    def __init__(
+        self, store: BagStore, slides: Sequence[Slide], summary: FeatureSummary, config: Config, device: torch.device
+    ) -> None:
+        self.store, self.device = store, device
+        # A CPU that has bf16 does the projection several times faster in that, and training does not mind.
+        in_bf16 = device.type == "cpu" and store.width >= BF16_FROM_FEATURES and torch.cpu._is_avx512_bf16_supported()
+        self.dtype = torch.bfloat16 if in_bf16 else torch.float32
         self.mean, self.sd = torch.tensor(summary.mean), torch.tensor(summary.sd)
         self.damping = torch.zeros(store.width, 0)
         if config.model.damping and (twinned := [slide for slide in slides if store.moments[slide.source].shifts]):
             self._fit_damping(twinned, config.model.damping)
         self.mean, self.sd, self.damping = (each.to(self.device) for each in (self.mean, self.sd, self.damping))
-        self._kept: dict[Source, Tensor] = {}
-        self._room = config.training.cache_gb * 1e9 / 2
 
     def _fit_damping(self, slides: Sequence[Slide], strength: float) -> None:
         moved, count = torch.zeros(self.store.width, self.store.width), 0
@@ -48,23 +47,17 @@ class ScaledBags:
         self.damping = directions * (1 - kept).sqrt()
 
     def damp(self, rows: Tensor) -> Tensor:
-        return rows.addmm(rows @ self.damping, self.damping.T, alpha=-1) if self.damping.numel() else rows
+        damping = self.damping.to(rows.dtype)
+        return rows.addmm(rows @ damping, damping.T, alpha=-1) if damping.numel() else rows
+
+    def standardise(self, features: Tensor) -> Tensor:
+        return (features - self.mean).div_(self.sd)
 
     def scale(self, features: Tensor) -> Tensor:
-        return self.damp((features - self.mean).div_(self.sd))
+        return self.damp(self.standardise(features))
 
-    def read(self, slides: Sequence[Slide]) -> Iterator[tuple[Slide, Tensor]]:
-        """Scaled bags [N, D], which the caller must not change in place."""
-        ready = dict(self._kept)
-        unread = self.store.tensors([slide for slide in slides if slide.source not in ready], self.device)
-        for slide in slides:
-            features = None if slide.source in ready else next(unread)[1]
-            if (x := self._kept.get(slide.source)) is None:
-                assert features is not None
-                x = self.scale(features)
-                if x.nbytes <= self._room:
-                    self._kept[slide.source], self._room = x, self._room - x.nbytes
-            yield slide, x
+    def for_training(self, features: Tensor) -> Tensor:
+        return self.damp(self.standardise(features).to(self.dtype))
 
     @torch.no_grad()
     def fold_into(self, network: Network) -> None:

@@ -13,22 +13,23 @@ CENTRE_DECAY = 0.9
 class Projections(nn.Module):
     """The heads on top of the backbone, of which student and teacher each have a set."""
 
-    def __init__(self, width: int, prototypes: int) -> None:
+    def __init__(self, width: int, config: C2AugConfig) -> None:
         super().__init__()
+        self.of_outputs = config.groups_of == "outputs"
         self.bag = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
-        self.prototypes = nn.Parameter(torch.randn(prototypes, width))
+        self.prototypes = nn.Parameter(torch.randn(config.prototypes, width))
         self.group = nn.Linear(width, width)
 
     def forward(self, out: BagOutput) -> tuple[Tensor, Tensor, Tensor]:
-        """z [W], the groups g [C, W], and which groups hold a patch [C]."""
-        h, prototypes = out.instances, self.prototypes
+        """z [B, W], the groups g [B, C, W], and which groups hold a patch [B, C]."""
+        h, prototypes, packing = out.outputs() if self.of_outputs else out.instances, self.prototypes, out.packing
         products = prototypes @ h.T  # [C, N]
-        nearest = (products / prototypes.norm(dim=1, keepdim=True)).argmax(0)  # by cosine
+        nearest = (products / prototypes.norm(dim=1, keepdim=True)).detach().max(0).indices  # by cosine
         member = nearest == torch.arange(len(prototypes), device=h.device)[:, None]
-        filled = member.any(1)
-        pooled = torch.where(member, products / h.shape[1] ** 0.5, -1e9).softmax(1) @ h
-        groups = torch.where(filled[:, None], pooled, prototypes)
-        return normalize(self.bag(out.embedding))[0], normalize(self.group(groups)), filled
+        filled = packing.mean(member.T.float()) > 0
+        pooled = packing.softmax(packing.apart(torch.where(member, products / h.shape[1] ** 0.5, -1e9))) @ h
+        groups = torch.where(filled[..., None], pooled.view(*filled.shape, -1), prototypes)
+        return normalize(self.bag(out.embedding)), normalize(self.group(groups), dim=2), filled
 
 
 class BagLoss(nn.Module):
@@ -43,12 +44,13 @@ class BagLoss(nn.Module):
         self.register_buffer("bank", torch.zeros(config.bank, width))
         self.register_buffer("owners", torch.full((config.bank,), -1))
 
-    def forward(self, z: Tensor, positive: Tensor, owner: int) -> Tensor:
-        others = (self.owners >= 0) & (self.owners != owner)  # an old copy of this slide is no negative
-        logits = torch.cat([(z @ positive)[None], torch.where(others, self.bank @ z, -torch.inf)]) / self.temperature
-        self.bank = torch.cat([positive[None], self.bank[:-1]])
-        self.owners = torch.cat([self.owners.new_tensor([owner]), self.owners[:-1]])
-        return -logits.log_softmax(0)[0]
+    def forward(self, z: Tensor, positive: Tensor, owners: Tensor) -> Tensor:
+        """Of z and z⁺ [B, W], and the number of each one's slide [B]."""
+        others = (self.owners >= 0) & (self.owners != owners[:, None])  # an old copy of this slide is no negative
+        logits = torch.cat([(z * positive).sum(1, keepdim=True), torch.where(others, z @ self.bank.T, -torch.inf)], 1)
+        self.bank = torch.cat([positive, self.bank])[: len(self.bank)]
+        self.owners = torch.cat([owners, self.owners])[: len(self.owners)]
+        return -(logits / self.temperature).log_softmax(1)[:, 0].mean()
 
 
 class GroupLoss(nn.Module):
@@ -64,8 +66,10 @@ class GroupLoss(nn.Module):
     def forward(self, student: Tensor, teacher: Tensor, filled: Tensor) -> Tensor:
         config = self.config
         counted = filled.float() if config.empty_groups == "skip" else torch.ones_like(filled, dtype=torch.float)
-        log_s = (student / config.student_temperature).log_softmax(1)
-        log_t = ((teacher - self.centre) / config.teacher_temperature).log_softmax(1)
-        self.centre = self.centre.lerp(teacher, (1 - CENTRE_DECAY) * counted[:, None])
+        log_s = (student / config.student_temperature).log_softmax(2)
+        log_t = ((teacher - self.centre) / config.teacher_temperature).log_softmax(2)
+        seen = counted.sum(0)[:, None]
+        mean = (teacher * counted[..., None]).sum(0) / seen.clamp(min=1)
+        self.centre = mean.lerp(self.centre, CENTRE_DECAY**seen)
         log_q, log_p = (log_s, log_t) if config.group_kl == "teacher_student" else (log_t, log_s)
-        return kl_div(log_q, log_p, reduction="none", log_target=True).sum(1) @ counted  # Σ KL(p ‖ q)
+        return (kl_div(log_q, log_p, reduction="none", log_target=True).sum(2) * counted).sum(1).mean()  # Σ KL(p ‖ q)

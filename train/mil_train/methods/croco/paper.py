@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from mil_train.config import CrocoConfig
-from mil_train.methods.base import Method, ramp
+from mil_train.methods.base import Supervised, ramp
+from mil_train.methods.batch import Batch
 from mil_train.methods.mixture import SharePrior
 from mil_train.network.model import Branches, Network
 
+MARGIN = 0.01  # keeps u from 0 and 1, where its cross entropy has no bound
 
-class Croco(Method):
+
+class Croco(Supervised):
     def __init__(self, network: Network, share: SharePrior, config: CrocoConfig) -> None:
         super().__init__(network, share)
         self.config = config
@@ -25,8 +28,10 @@ class Croco(Method):
         """[N, K] logits of the normalised attention."""
         scores = out.bag.evidence
         if self.config.pseudo_labels == "min_max":
-            low, high = scores.amin(0), scores.amax(0)
-            scores = ((scores - low) / (high - low + 1e-6)).logit(1e-4)
+            packing = out.bag.packing
+            a = out.bag.relative_attention()
+            low, high = -packing.to_rows(packing.amax(-a)), packing.to_rows(packing.amax(a))
+            scores = (MARGIN + (1 - 2 * MARGIN) * (a - low) / (high - low + 1e-6)).logit()
         return scores.expand(-1, out.bag.logits.shape[1])
 
     def _cross(self, from_bag: Tensor, from_instance: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -38,23 +43,28 @@ class Croco(Method):
             loss = loss + bce(from_bag, from_instance.detach().sigmoid(), weight)
         return loss
 
-    def instance_level(self, out: Branches, x: Tensor, target: Tensor, progress: float) -> Tensor:
-        """BCE(p, 0) for each class that the bag lacks, and cross supervision for the one it holds."""
-        u = self._u(out)
+    def instance_level(self, out: Branches, batch: Batch, target: Tensor, progress: float) -> Tensor:
+        """BCE(p, 0) for each class that the bag lacks, and cross supervision for the one it holds.
+
+        Outlines, which the paper does not have, take the place of cross supervision.
+        """
+        u, held, weights = self._u(out), batch.packing.to_rows(target), batch.packing.weights
         p = out.patch.evidence.expand_as(u)
-        if not self.config.true_negatives:
-            return self._cross(u, p)
-        return bce(p, torch.zeros_like(p), 1 - target) + self._cross(u, p, target)
+        known, truth = 1 - held if self.config.true_negatives else torch.zeros_like(p), torch.zeros_like(p)
+        if batch.outlines:
+            outlined, lesion = batch.outlines
+            known, truth = known.maximum(outlined), held * lesion
+        return bce(p, truth, known * weights) + self._cross(u, p, (1 - known) * weights)
 
     def unlabelled_weight(self, progress: float) -> float:
         return self.config.tau * (ramp(progress) if self.config.ramp else 1)
 
-    def unlabelled_loss(self, x: Tensor) -> Tensor:
-        out = self.network(x)
+    def unlabelled_loss(self, batch: Batch) -> Tensor:
+        out = self.network(batch.x, batch.packing)
         u = self._u(out)
-        loss = x.new_zeros(())
+        loss = u.new_zeros(())
         if self.config.levels != "instance":
             loss = loss + self._cross(out.bag.logits, out.patch.logits)
         if self.config.levels != "bag":
-            loss = loss + self._cross(u, out.patch.evidence.expand_as(u))
+            loss = loss + self._cross(u, out.patch.evidence.expand_as(u), batch.packing.weights)
         return loss

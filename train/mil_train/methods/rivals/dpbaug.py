@@ -3,17 +3,18 @@
 import math
 
 import torch
-from torch import Tensor
 
 from mil_engine.cohort.slides import Slide
+from mil_train.methods.batch import Sample
 from mil_train.methods.rivals.mixing import Mixing
 
 PARTNERS = 3
 
 
 class DpbAug(Mixing):
-    def pseudo_bag(self, slide: Slide, x: Tensor) -> tuple[Tensor, list[tuple[Slide, float]]]:
+    def pseudo_bag(self, sample: Sample) -> tuple[Sample, Slide, float]:
         """Equally many key patches from this bag and from three others of its class."""
-        bags = [x, *(other for _, other in self.partners(slide, PARTNERS, same_class=True))]
+        slide = sample.slide
+        bags = [each.x for each in (sample, *self.partners(slide, PARTNERS, same_class=True))]
         count = math.ceil(self.config.key_share * min(map(len, bags)))
-        return torch.cat([self.key_patches(bag, count) for bag in bags]), [(slide, 1)]
+        return Sample.whole(slide, torch.cat([self.key_patches(bag, count) for bag in bags])), slide, 0

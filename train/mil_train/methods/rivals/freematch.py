@@ -1,13 +1,14 @@
 """FreeMatch (Wang et al. 2023) on bags: FixMatch with self-adaptive thresholds, and a fairness term.
 
-A step has one bag, so the paper's means over a batch are moving averages here.
+A step has few bags, so the paper's means over a batch are moving averages here.
 """
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize
 
 from mil_train.config import RivalsConfig
+from mil_train.methods.batch import Batch
 from mil_train.methods.mixture import SharePrior
 from mil_train.methods.rivals.views import TwoViews
 from mil_train.network.model import Network
@@ -32,22 +33,25 @@ class FreeMatch(TwoViews):
         self.register_buffer("on_weak", torch.full((2, classes), 1 / classes))
         self.register_buffer("on_strong", torch.full((2, classes), 1 / classes))
 
-    def unlabelled_loss(self, x: Tensor) -> Tensor:
-        q = self.weak(self.network, x)
-        confidence, label = q.max(0)
-        self.level.lerp_(confidence, RATE)
-        self.on_weak.lerp_(_tally(q), RATE)
-        if confidence < self.level * self.on_weak[0, label] / self.on_weak[0].max():  # τ_t(c) = MaxNorm(p̃)(c) τ_t
-            return x.new_zeros(())
-        log_q = self.strong(x)
-        on_strong = self.on_strong.lerp(_tally(log_q.exp()), 1 / BATCH)
+    def unlabelled_loss(self, batch: Batch) -> Tensor:
+        q = self.weak(self.network, batch)
+        (confidence, label), rate = q.max(1, keepdim=True), 1 - (1 - RATE) ** len(q)
+        self.level.lerp_(confidence.mean(), rate)
+        self.on_weak.lerp_(_tally(q).mean(1), rate)
+        # τ_t(c) = MaxNorm(p̃)(c) τ_t
+        confident = (confidence >= self.level * self.on_weak[0][label] / self.on_weak[0].max()).float()  # [B, 1]
+        log_q = self.strong(batch)
+        moves = (_tally(log_q.exp()) - self.on_strong[:, None]) * confident
+        on_strong = self.on_strong + moves.sum(1) / max(BATCH, len(q))
         self.on_strong = on_strong.detach()
         fairness = _balanced(self.on_weak) @ _balanced(on_strong).log()  # L_f = -H(·, ·)
-        return -log_q[label] + FAIRNESS * (fairness.detach().lerp(fairness, BATCH))  # this bag's gradient, in full
+        fairness = fairness.detach().lerp(fairness, max(BATCH / len(q), 1))  # these bags' gradient, in full
+        return -(log_q.gather(1, label) * confident).mean() + FAIRNESS * fairness * confident.max()
 
 
 def _tally(probabilities: Tensor) -> Tensor:
-    return torch.stack([probabilities, one_hot(probabilities.argmax(), len(probabilities)).float()])
+    """[2, B, classes]: the probabilities, and the predictions as one-hot rows."""
+    return torch.stack([probabilities, (probabilities == probabilities.amax(1, keepdim=True)).float()])
 
 
 def _balanced(tally: Tensor) -> Tensor:

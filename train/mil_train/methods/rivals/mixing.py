@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mil_engine.cohort.slides import Slide
 from mil_train.config import RivalsConfig
-from mil_train.methods.base import Method, ramp
+from mil_train.methods.base import Supervised, ramp
+from mil_train.methods.batch import Batch, Sample
 from mil_train.methods.mixture import SharePrior
 from mil_train.network.model import Network
+from mil_train.network.packing import uploaded
 
-ReadBags = Callable[[Sequence[Slide]], Iterator[tuple[Slide, Tensor]]]
+ReadBags = Callable[[Sequence[Slide]], Iterator[Sample]]
 
 
-class Mixing(Method):
+class Mixing(Supervised):
     ranks = True
     """Whether it ranks patches by attention, and so must wait until that means something."""
 
@@ -24,7 +27,7 @@ class Mixing(Method):
         super().__init__(network, share)
         self.config, self._labelled, self._read = config, labelled, read
 
-    def partners(self, slide: Slide, count: int, same_class: bool) -> list[tuple[Slide, Tensor]]:
+    def partners(self, slide: Slide, count: int, same_class: bool) -> list[Sample]:
         """Up to `count` random training bags of other patients."""
         others = [each for each in self._labelled if each.patient != slide.patient]
         others = [each for each in others if each.label == slide.label or not same_class]
@@ -35,15 +38,15 @@ class Mixing(Method):
         """[count, D]: those that the teacher attends to most, in the bag's order."""
         return x[self.teacher.bag_branch(x).attention[0].topk(count).indices.sort().values]
 
-    def pseudo_bag(self, slide: Slide, x: Tensor) -> tuple[Tensor, list[tuple[Slide, float]]]:
-        """The patches [M, D], and each slide whose label they carry, with its share."""
+    def pseudo_bag(self, sample: Sample) -> tuple[Sample, Slide, float]:
+        """The patches, and a second slide whose label they carry, with its share."""
         raise NotImplementedError
 
-    def labelled_loss(self, slide: Slide, x: Tensor, progress: float) -> Tensor:
-        loss, network = super().labelled_loss(slide, x, progress), self.network
+    def labelled_loss(self, batch: Batch, progress: float) -> Tensor:
+        loss, network = super().labelled_loss(batch, progress), self.network
         if weight := self.config.weight * (ramp(progress) if self.ranks else 1):
-            mixed, shares = self.pseudo_bag(slide, x)
-            out = network.bag_branch(mixed)
-            for source, share in shares:
-                loss = loss + weight * share * network.bag.loss(out, network.target(source.label))
+            samples, partners, shares = zip(*map(self.pseudo_bag, batch.samples), strict=True)
+            mixed, share = Batch(samples), uploaded(np.array(shares, np.float32)[:, None], batch.x.device)
+            target = network.target(batch.slides).lerp(network.target(partners), share)
+            loss = loss + weight * network.bag.loss(network.bag_branch(mixed.x, mixed.packing), target)
         return loss

@@ -6,6 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as bce
 
 from mil_train.config import ModelConfig
 from mil_train.network.backbones.base import Backbone, BagOutput
+from mil_train.network.packing import ONE_BAG, Packing
 
 
 class Dsmil(Backbone):
@@ -17,15 +18,16 @@ class Dsmil(Backbone):
         self.value = nn.Linear(width, width)
         self.classify = nn.Linear(channels * width, channels)
 
-    def forward(self, h: Tensor) -> BagOutput:
+    def forward(self, h: Tensor, packing: Packing = ONE_BAG) -> BagOutput:
         c = self.score(h)  # [N, K]
         q = self.query(h)  # [N, W]
-        critical = q.index_select(0, c.argmax(0))  # [K, W]
-        u = (critical @ q.T / q.shape[1] ** 0.5).softmax(1)  # [K, N]
-        b = self.value(u @ h)  # [K, W]; the values are linear, so they may follow the pooling
-        streams = torch.cat([c.amax(0, keepdim=True), self.classify(b.reshape(1, -1))])
-        return BagOutput(streams.mean(0, keepdim=True), u.mean(0, keepdim=True), c, b.mean(0, keepdim=True), h, streams)
+        critical = q.index_select(0, packing.apart(c.T).argmax(1))  # [B K, W]
+        u = packing.softmax(critical @ q.T / q.shape[1] ** 0.5)  # [B K, N]
+        b = self.value(u @ h)  # [B K, W]; the values are linear, so they may follow the pooling
+        streams = torch.stack([packing.amax(c), self.classify(b.reshape(packing.bags, -1))], 1)
+        attention, z = (each.reshape(packing.bags, c.shape[1], -1).mean(1) for each in (u, b))
+        return BagOutput(streams.mean(1), attention, c, z, h, packing, streams, lambda: self.value(h))
 
     def loss(self, out: BagOutput, target: Tensor) -> Tensor:
         assert out.parts is not None
-        return bce(out.parts, target.expand_as(out.parts))
+        return bce(out.parts, target[:, None].expand_as(out.parts))

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from mil_train.config import ModelConfig
 from mil_train.network.backbones.base import Backbone, BagOutput
+from mil_train.network.packing import ONE_BAG, Packing
 
-PACE = 10  # two numbers have further to go than a matrix's entries, at the same learning rate
+SPEED_UP = 10  # two numbers have further to go than a matrix's entries, at the same learning rate
 
 
 class MaxPool(Backbone):
@@ -16,13 +17,13 @@ class MaxPool(Backbone):
         super().__init__()
         self.score = nn.Linear(config.width, channels)
 
-    def pool(self, scores: Tensor) -> Tensor:
-        return scores.amax(0, keepdim=True)
+    def pool(self, scores: Tensor, packing: Packing) -> Tensor:
+        return packing.amax(scores)
 
-    def forward(self, h: Tensor) -> BagOutput:
+    def forward(self, h: Tensor, packing: Packing = ONE_BAG) -> BagOutput:
         scores = self.score(h)
-        attention = scores.amax(1, keepdim=True).T.softmax(1)
-        return BagOutput(self.pool(scores), attention, scores, attention @ h, h)
+        attention = packing.softmax(scores.amax(1, keepdim=True).T)
+        return BagOutput(self.pool(scores, packing), attention, scores, attention @ h, h, packing)
 
 
 class SoftMaxPool(MaxPool):
@@ -36,13 +37,14 @@ class SoftMaxPool(MaxPool):
         self.pull, self.sharpens = config.pooling_gradient, config.patch_pooling == "format_1"
         self.log_scale, self.offset = nn.Parameter(torch.zeros(channels)), nn.Parameter(torch.zeros(channels))
 
-    def pool(self, scores: Tensor) -> Tensor:
+    def pool(self, scores: Tensor, packing: Packing) -> Tensor:
         if self.training:
             scores = scores.detach().lerp(scores, self.pull)
-        top = scores.amax(0, keepdim=True).detach()
-        sharpness: Tensor | float = 1
+        top = packing.amax(scores.detach())
+        below = scores - packing.to_rows(top)
         if self.sharpens:
-            count = torch.ones_like(scores[:, :1]).sum(0, keepdim=True)
-            sharpness = ((count / 256).log() / math.log(2)).clamp(min=1)
-        pooled = top + torch.exp(sharpness * (scores - top)).mean(0, keepdim=True).log() / sharpness
-        return pooled * torch.exp(PACE * self.log_scale) + PACE * self.offset
+            sharpness = ((packing.sizes(scores) / 256).log() / math.log(2)).clamp(min=1)
+            pooled = top + packing.mean(torch.exp(packing.to_rows(sharpness) * below)).log() / sharpness
+        else:
+            pooled = top + packing.mean(below.exp()).log()
+        return pooled * torch.exp(SPEED_UP * self.log_scale) + SPEED_UP * self.offset

@@ -6,6 +6,7 @@ from torch.nn.functional import conv2d, pad
 
 from mil_train.config import ModelConfig
 from mil_train.network.backbones.base import Backbone, BagOutput
+from mil_train.network.packing import ONE_BAG, Packing
 
 LANDMARKS = 256
 INVERSE_STEPS = 6
@@ -80,6 +81,8 @@ def square_side(count: int) -> int:
 
 
 class TransMil(Backbone):
+    packs = False  # a patch's place in the bag matters
+
     def __init__(self, config: ModelConfig, channels: int) -> None:
         super().__init__()
         self.class_token = nn.Parameter(0.02 * torch.randn(1, config.width))
@@ -88,7 +91,7 @@ class TransMil(Backbone):
         self.norm = nn.LayerNorm(config.width)
         self.classify = nn.Linear(config.width, channels)
 
-    def forward(self, h: Tensor) -> BagOutput:
+    def forward(self, h: Tensor, packing: Packing = ONE_BAG) -> BagOutput:
         count = h.shape[0]
         side = square_side(count)
         cells = torch.arange(side * side, device=h.device)
@@ -101,6 +104,10 @@ class TransMil(Backbone):
         patches = torch.arange(count, device=h.device) + 1
         weights = row.index_select(1, patches).clamp(min=1e-12)  # the approximation can dip below zero
         evidence = (weights / weights.mean(1, keepdim=True)).log().T
-        return BagOutput(
-            self.classify(z), weights / weights.sum(1, keepdim=True), evidence, z, x.index_select(0, patches)
-        )
+
+        def last_layer() -> Tensor:
+            tokens: Tensor = self.norm(x + self.second(x)[0])
+            return tokens.index_select(0, patches)
+
+        attention, instances = weights / weights.sum(1, keepdim=True), x.index_select(0, patches)
+        return BagOutput(self.classify(z), attention, evidence, z, instances, packing, None, last_layer)
