@@ -1,0 +1,90 @@
+"""What a lab with few labels gains from labelling more slides, in the order of unlabelled.csv or at random, and from
+outlining a few. The sheet's labels stand in for the pathologist. A rerun goes on where it stopped.
+
+A sheet with test rows is judged on those; any other on another fifth of its patients for each seed.
+"""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy.stats import sem, t
+
+from mil_engine.cohort.folds import deal, hold_out
+from mil_engine.cohort.sheet import Sheets, read_sheets
+from mil_engine.cohort.slides import find_task, join
+from mil_engine.core.storage import write_text
+from mil_engine.inputs.features.discover import find_features
+from mil_engine.validation.figures import estimates_of, values
+from mil_engine.validation.metrics import patch_figures
+from mil_train.cohort.splits import hide_labels
+from mil_train.cohort.store import BagStore
+from mil_train.config import resolve
+from mil_train.evaluation.annotations import Annotations
+from mil_train.evaluation.predict import predict, read_outlines
+from mil_train.evaluation.unlabelled import ranked
+from mil_train.training.fit import fit
+
+MORE_SLIDES, OUTLINED_SLIDES = 20, 5
+COLUMNS = "auc", "balanced_accuracy", "patch_auc"
+
+
+def trial(store, slides, task, annotations, fraction, seed):
+    """Each arm's figures."""
+    training, testing = ([slide for slide in slides if (slide.split == "test") == side] for side in (False, True))
+    if not testing:
+        training, testing = hold_out(slides, deal(slides, 5, "few labels")[seed % 5])
+    config, rng = resolve(method="croco", seed=seed), np.random.default_rng(seed)
+    start, truth = hide_labels(training, task, fraction, seed), {slide.source: slide.label for slide in training}
+
+    def arm(more=(), outlines=None):
+        shown = [replace(slide, label=truth[slide.source]) if slide in more else slide for slide in start]
+        checkpoint = fit(store, shown, task, config, outlines=outlines or {}).checkpoint
+        predictions = predict(checkpoint, store, testing, annotations)
+        return checkpoint, values(estimates_of(predictions)) | patch_figures(predictions, task)
+
+    (first, figures), unlabelled = arm(), [slide for slide in start if slide.label is None]
+    suggested = [each.slide for each in ranked(predict(first, store, unlabelled))]
+    found = {
+        "start": figures,
+        "random": arm([unlabelled[at] for at in rng.permutation(len(unlabelled))[:MORE_SLIDES]])[1],
+        "least sure": arm(suggested[:MORE_SLIDES])[1],
+    }
+    if annotations:
+        drawn = list(read_outlines(annotations, store, start, task).items())
+        found["outlines"] = arm(outlines=dict(drawn[at] for at in rng.permutation(len(drawn))[:OUTLINED_SLIDES]))[1]
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("--features", "--labels", "--out"):
+        parser.add_argument(name, type=Path, required=True)
+    parser.add_argument("--annotations", type=lambda path: Annotations(Path(path)))
+    parser.add_argument("--fraction", type=float, default=0.1)
+    parser.add_argument("--seeds", type=int, default=5)
+    given = parser.parse_args()
+    rows = read_sheets(Sheets(given.labels))
+    task = find_task(rows, None)
+    slides = join(rows, find_features(given.features), task)
+    store, trials = BagStore(slides, cache_gb=4), []
+    for seed in range(given.seeds):
+        if not (path := given.out / f"{given.fraction}-{seed}.json").exists():
+            write_text(path, json.dumps(trial(store, slides, task, given.annotations, given.fraction, seed)))
+        trials.append(json.loads(path.read_text()))
+    for column in (column for column in COLUMNS if column in trials[0]["start"]):
+        arms = {name: np.array([each[name][column] for each in trials]) for name in trials[0]}
+        print(column, ", ".join(f"{name} {found.mean():.3f} ± {found.std(ddof=1):.3f}" for name, found in arms.items()))
+        for name, other in (("random", "start"), ("least sure", "random"), ("outlines", "start")):
+            if name in arms:
+                gains = arms[name] - arms[other]
+                reach = t.ppf(0.975, len(gains) - 1) * sem(gains)
+                print(
+                    f"  {name} over {other}: {gains.mean():+.3f} ({gains.mean() - reach:+.3f} to {gains.mean() + reach:+.3f})"
+                )
+
+
+if __name__ == "__main__":
+    main()
