@@ -80,10 +80,8 @@ def main():
         for name, other in (("random", "start"), ("least sure", "random"), ("outlines", "start")):
             if name in arms:
                 gains = arms[name] - arms[other]
-                reach = t.ppf(0.975, len(gains) - 1) * sem(gains)
-                print(
-                    f"  {name} over {other}: {gains.mean():+.3f} ({gains.mean() - reach:+.3f} to {gains.mean() + reach:+.3f})"
-                )
+                low, high = t.interval(0.95, len(gains) - 1, gains.mean(), sem(gains))
+                print(f"  {name} over {other}: {gains.mean():+.3f} ({low:+.3f} to {high:+.3f})")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,11 @@ def summary(metrics: Metrics) -> list[str]:
                 lines.append(f"It {verb} {figure(metrics, name)} of the {metrics['classes'][kind]} slides.")
     else:
         lines.append(f"Its label was right for {figure(metrics, 'accuracy')} of them.")
+    if metrics["rule_in_threshold"] and (own := metrics["operating_points"][0])["specificity"] is not None:
+        lines.append(
+            "A slide between the two thresholds has a positive label and goes to a person; "
+            f"{figure(own, 'specificity')} of the {metrics['negative_class']} slides were not ruled in."
+        )
     flagged = f"It flagged {metrics['flagged']} slides for review"
     caught = f", among them {metrics['errors_flagged']} of its {metrics['errors']} wrong labels"
     lines.append(flagged + (caught if metrics["errors"] else ", and no label was wrong") + ".")
@@ -57,6 +62,8 @@ def summary(metrics: Metrics) -> list[str]:
 def cautions(metrics: Metrics) -> list[str]:
     """What a reader must know before trusting the figures."""
     lines = []
+    if metrics["auc"] is not None and metrics["intervals"]["auc"][0] <= 0.5:
+        lines.append("These slides do not show that the model is better than chance: the AUC's interval reaches 0.5.")
     if failed := metrics.get("not_scored"):
         lines.append(f"{len(failed)} slides could not be scored, and are in no figure; each would go to a person.")
     if count := metrics.get("training_slides_left_out"):
