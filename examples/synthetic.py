@@ -59,7 +59,6 @@ def write_large_svs(path, tiles_a_side, tile=240):
     tiles = picture.reshape(4, tile, 4, tile, 3).swapaxes(1, 2).reshape(16, tile, tile, 3)
     chosen = np.random.default_rng(0).integers(16, size=(tiles_a_side, tiles_a_side))
     streams = [imagecodecs.jpeg8_encode(each, 70, colorspace="RGB", outcolorspace="RGB") for each in tiles]
-    small = np.stack([Image.fromarray(each).reduce(16) for each in tiles])[chosen].swapaxes(1, 2)
     options = {
         "tile": (tile, tile),
         "compression": "jpeg",
@@ -69,7 +68,9 @@ def write_large_svs(path, tiles_a_side, tile=240):
     with tifffile.TiffWriter(path) as tiff:
         rgb = {"dtype": "uint8", "compressionargs": {"outcolorspace": "rgb"}, "subsampling": (1, 1)}
         tiff.write((streams[index] for index in chosen.flat), shape=(tiles_a_side * tile,) * 2 + (3,), **rgb, **options)
-        tiff.write(small.reshape(tiles_a_side * tile // 16, -1, 3), **options)
+        for downsample in (4, 16):
+            small = np.stack([Image.fromarray(each).reduce(downsample) for each in tiles])[chosen].swapaxes(1, 2)
+            tiff.write(small.reshape(tiles_a_side * tile // downsample, -1, 3), **options)
     return Path(path)
 
 

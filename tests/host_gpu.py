@@ -4,11 +4,13 @@ It proves the logic around a GPU, and nothing about one.
 """
 
 import ctypes
+import re
 import subprocess
 import tempfile
-from collections import deque
+import threading
+from collections import Counter, deque
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -25,22 +27,23 @@ NATIVE = Path(__file__).parent / "native"
 
 
 @cache
-def host_driver():
-    """`native/driver.cpp`, built around kernels.cu, under the real driver's file name."""
-    library = Path(tempfile.mkdtemp()) / "libcuda.so.1"
-    command = ["g++", "-O2", "-shared", "-fPIC", f'-DKERNELS="{SOURCE}"', "-Wl,-soname,libcuda.so.1", "-o", library]
-    subprocess.run([*command, NATIVE / "driver.cpp"], check=True)
+def compiled(source, name):
+    """A file of `native/` as a shared library, with kernels.cu built for the host."""
+    library = Path(tempfile.mkdtemp()) / name
+    each = " ".join(f"RUN({kernel})" for kernel in re.findall(r"__global__ void (\w+)", SOURCE.read_text()))
+    options = "-O2", "-shared", "-fPIC", f'-DKERNELS="{SOURCE}"', f"-DRUN_EACH={each}", f"-Wl,-soname,{name}"
+    subprocess.run(["g++", *options, "-o", library, NATIVE / source], check=True)
     return library
+
+
+def host_driver():
+    """Under the real driver's file name."""
+    return compiled("driver.cpp", "libcuda.so.1")
 
 
 @cache
 def host_kernels():
-    """kernels.cu, compiled for the host."""
-    library = Path(tempfile.mkdtemp()) / "kernels.so"
-    subprocess.run(
-        ["g++", "-O2", "-shared", "-fPIC", f'-DKERNELS="{SOURCE}"', "-o", library, NATIVE / "kernels.cpp"], check=True
-    )
-    return ctypes.CDLL(library)
+    return ctypes.CDLL(compiled("kernels.cpp", "kernels.so"))
 
 
 def view(array):
@@ -54,19 +57,28 @@ class HostDevice(Device):
     index, name, capability = 0, "host", (9, 0)
 
     def __init__(self, memory=1 << 30, eager=()):
-        self.memory, self.eager, self.depth = memory, eager, 0
-        self.blocks, self.queues, self.uploaded = {}, [], 0
+        self.memory, self.eager, self.depths, self.is_dead = memory, eager, Counter(), False
+        self.blocks, self.queues, self.users, self.uploaded = {}, [], {}, 0
+        super().__init__()
+
+    @property
+    def depth(self):
+        return self.depths[threading.get_ident()]
 
     @contextmanager
-    def current(self):
-        self.depth += 1
+    def _entered(self):
+        self.depths[threading.get_ident()] += 1
         try:
             yield
         finally:
-            self.depth -= 1
+            self.depths[threading.get_ident()] -= 1
+
+    def has_work(self):
+        """Of this thread's."""
+        return any(self.queues[handle] for handle, user in list(self.users.items()) if user == threading.get_ident())
 
     def free_memory(self):
-        return self.memory - sum(map(len, self.blocks.values()))
+        return self.memory - sum(map(len, list(self.blocks.values())))
 
     def allocate(self, size):
         assert self.depth, "no current context"
@@ -77,17 +89,19 @@ class HostDevice(Device):
         return block.ctypes.data
 
     def free(self, address):
-        assert not any(self.queues), "memory freed under queued work"
+        assert not self.has_work(), "memory freed under queued work"
         del self.blocks[address]
 
     def allocate_pinned(self, size):
         return np.zeros(size, np.uint8)
 
     def free_pinned(self, array):
-        assert not any(self.queues), "pinned memory freed under queued work"
+        assert not self.has_work(), "pinned memory freed under queued work"
 
     def inside(self, address, size):
-        assert any(start <= address and address + size <= start + len(block) for start, block in self.blocks.items())
+        assert any(
+            start <= address and address + size <= start + len(block) for start, block in list(self.blocks.items())
+        )
         return address
 
     def stream(self):
@@ -96,6 +110,7 @@ class HostDevice(Device):
 
     def queue(self, stream, work):
         assert self.depth, "no current context"
+        self.users[stream.handle] = threading.get_ident()
         stream.native.append(work)
         if stream.handle in self.eager:
             self.await_stream(stream)
@@ -118,6 +133,8 @@ class HostDevice(Device):
         self._reach(event["mark"])
 
     def await_stream(self, stream):
+        if self.is_dead:
+            raise BackendError("an illegal memory access was encountered")
         while stream.native:
             stream.native.popleft()()
 
@@ -147,7 +164,7 @@ class HostDevice(Device):
 
         def work():
             pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-            host_kernels().run_kernel(kernel, *blocks, threads, pointers)
+            host_kernels().run_kernel(kernel, *blocks, threads, pointers, None)
 
         self.queue(stream, work)
 
@@ -156,7 +173,7 @@ class Queued:
     """Makes a network that runs at once, such as ONNX Runtime's on the CPU, run in its stream's order."""
 
     def __init__(self, device, network):
-        self.device, self.network, self.stream = device, network, network.stream
+        self.device, self.network, self.stream, self.max_rows = device, network, network.stream, network.max_rows
 
     def bind(self, inputs, outputs, lane=0, repeated=False):
         run = self.network.bind(inputs, outputs, lane, repeated)
@@ -168,6 +185,8 @@ class Queued:
 
 class Pixelwise:
     """An encoder whose features are the patch's own bytes, and that needs `per_row` bytes of working memory."""
+
+    max_rows = 256
 
     def __init__(self, device, per_row=0):
         self.stream, self.scratch, self.per_row = device.stream(), Buffer(device), per_row
@@ -181,21 +200,27 @@ class Pixelwise:
         self.scratch.release()
 
 
-class HostDecoder:
-    """In nvJPEG's place. `lenient` hides damage, and `swap` gives wrong colours."""
+decoded_once = lru_cache(64)(decode_jpeg)
 
-    def __init__(self, lenient=False, swap=False):
-        self.lenient, self.swap, self.decoded = lenient, swap, 0
+
+class HostDecoder:
+    """In nvJPEG's place. It hides damage in a batch above `lenient_above`, and `swap` gives wrong colours."""
+
+    def __init__(self, lenient_above=np.inf, swap=False, broken=False):
+        self.lenient_above, self.swap, self.broken, self.decoded, self.calls = lenient_above, swap, broken, 0, []
 
     def decode(self, streams, addresses, width, stream):
+        self.calls.append((len(streams), threading.get_ident()))
+        if self.broken:
+            raise BackendError("not supported")
         for data, address in zip(streams, addresses, strict=True):
             try:
-                pixels = decode_jpeg(data, width, width)
+                pixels = decoded_once(data, width, width)
             except DamagedTileError as error:
-                if not self.lenient:
+                if len(streams) <= self.lenient_above:
                     raise BackendError("bad JPEG") from error
                 pixels = np.full((width, width, 3), 128, np.uint8)
-            ctypes.memmove(address, pixels[..., :: -1 if self.swap else 1].tobytes(), pixels.nbytes)
+            ctypes.memmove(address, (pixels[..., ::-1] if self.swap else pixels).tobytes(), pixels.nbytes)
             self.decoded += 1
 
     def close(self):
@@ -206,9 +231,10 @@ def run_cuda_on_host(monkeypatch):
     """The `cuda` backend then runs on host memory, with ONNX Runtime's CPU provider."""
 
     def on_host(device, bundle, source):
-        return Queued(device, OrtNetwork(cpu_session(bundle.file(source), session_options(1)), device.stream(), "cpu"))
+        session = partial(cpu_session, bundle.file(source), session_options(1))
+        return Queued(device, OrtNetwork(session, device.stream(), "cpu"))
 
-    device = HostDevice(128 << 20)
+    device = HostDevice(256 << 20)
     monkeypatch.setattr(backend, "open_device", lambda index, api: device)
     monkeypatch.setattr(ort_cuda, "require_provider", lambda: None)
     monkeypatch.setattr(ort_cuda, "load_network", on_host)

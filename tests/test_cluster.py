@@ -59,6 +59,24 @@ assert dict(cluster.spread("local", start, range(3))) == dict.fromkeys(range(3),
     subprocess.run([sys.executable, "-c", "import ray" + script], check=True, timeout=100)
 
 
+def test_a_worker_that_loses_its_gpu_is_replaced(tmp_path):
+    script = """
+import os, pathlib, sys
+from mil_engine.core import cluster
+from mil_engine.core.errors import DeviceLostError
+
+def work(item):
+    if not dead.exists() or dead.read_text() == str(os.getpid()):
+        dead.write_text(str(os.getpid()))
+        raise DeviceLostError("the GPU failed")
+    return -item
+
+dead, cluster._places = pathlib.Path(sys.argv[1]), lambda nodes, gpus: [(1, 0)]
+assert dict(cluster.spread("local", lambda: work, range(3))) == {0: 0, 1: -1, 2: -2}
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "dead"], check=True, timeout=100)
+
+
 def test_extraction_and_folds_equal_one_processs(lab, tmp_path, monkeypatch):
     def on_ray(*arguments):
         subprocess.run([program("mil-train"), *map(str, arguments), "--ray", "local"], check=True)

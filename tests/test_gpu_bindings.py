@@ -6,8 +6,10 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -20,11 +22,17 @@ from host_gpu import NATIVE, HostDevice, host_driver
 from mil_engine.backends.gpu import nvjpeg, ort_cuda, plans, tensorrt
 from mil_engine.backends.gpu.device import Buffer
 from mil_engine.core.errors import BackendError
+from mil_engine.core.storage import file_sha256
 from mil_engine.model.bundle import HEAD, Bundle
+from mil_engine.model.task import Task
+from mil_export.heads import export_head
+from mil_train.config import ModelConfig
+from mil_train.network.ensemble import Ensemble
+from mil_train.network.model import Network
 
 
 def test_cuda_bindings_take_our_calls(lab):
-    environment = os.environ | {"LD_LIBRARY_PATH": str(host_driver().parent), "PYTHONPATH": str(NATIVE.parent)}
+    environment = os.environ | {"LD_LIBRARY_PATH": str(host_driver().parent), "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, NATIVE / "drive.py", "cuda-bindings", lab.slide(0)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert (done.stdout, done.returncode) == ("agrees\n", 0), done.stderr
@@ -65,38 +73,78 @@ def test_a_profile_warning_stops_the_build(tmp_path):
         helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10), tmp_path / "top.onnx"
     )
     with pytest.raises(BackendError, match=r"(?i)profile"):
-        tensorrt.build_engine(tmp_path / "top.onnx", 100, 1000, None)
+        tensorrt.build_engine(tmp_path / "top.onnx", 100, 1000, False, None)
 
 
-def test_running_an_engine_uses_only_what_the_real_classes_have(monkeypatch):
-    trt, device = tensorrt.library(), HostDevice()
-    runtime, engine, context = (
-        mock.Mock(spec_set=kind) for kind in (trt.Runtime, trt.ICudaEngine, trt.IExecutionContext)
-    )
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """Objects with the real classes' members, since the real ones need a GPU."""
+    trt = tensorrt.library()
+    kinds = trt.Runtime, trt.ICudaEngine, trt.IExecutionContext, trt.IRuntimeConfig, trt.IRuntimeCache
+    runtime, engine, context, config, cache = (mock.Mock(spec_set=kind) for kind in kinds)
     runtime.deserialize_cuda_engine.return_value, engine.create_execution_context.return_value = engine, context
-    context.update_device_memory_size_for_shapes.return_value = 4096
+    engine.create_runtime_config.return_value, config.create_runtime_cache.return_value = config, cache
+    engine.num_io_tensors, engine.get_tensor_mode.return_value = 2, trt.TensorIOMode.INPUT
+    engine.get_tensor_profile_shape.return_value = [trt.Dims([rows, 8]) for rows in (1, 10, 64)]
+    context.update_device_memory_size_for_shapes.return_value, cache.serialize.return_value = 4096, b"kernels"
     monkeypatch.setattr(trt, "Runtime", lambda logger: runtime)
+    return SimpleNamespace(trt=trt, engine=engine, context=context, config=config, cache=cache)
+
+
+def bound(device, one_shape, kernels):
+    network = tensorrt.TensorRtNetwork(device, b"plan", one_shape, kernels)
+    arrays = [Buffer(device).array(network.stream, shape) for shape in ((5, 8), (5, 2))]
+    return network, arrays, network.bind({"x": arrays[0]}, {"y": arrays[1]}, repeated=one_shape)
+
+
+def test_running_an_engine_uses_only_what_the_real_classes_have(stand_ins, tmp_path):
+    device, context = HostDevice(), stand_ins.context
     with device.current():
-        network = tensorrt.TensorRtNetwork(device, b"plan")
-        arrays = [Buffer(device).array(network.stream, shape) for shape in ((5, 8), (5, 2))]
-        run = network.bind({"x": arrays[0]}, {"y": arrays[1]})
+        network, arrays, run = bound(device, False, tmp_path / "kernels")
         run()
         assert context.mock_calls == [
             mock.call.set_input_shape("x", (5, 8)),
             *(mock.call.set_tensor_address(name, array.address) for name, array in zip("xy", arrays, strict=True)),
             mock.call.update_device_memory_size_for_shapes(),
             mock.call.set_device_memory(list(device.blocks)[-1], 4096),
-            mock.call.execute_async_v3(network.stream.handle),
+            *2 * [mock.call.execute_async_v3(network.stream.handle)],
         ]
+        assert network.max_rows == 64
         context.execute_async_v3.return_value = False
         with pytest.raises(BackendError, match="failed to run"):
             run()
 
 
+@pytest.mark.parametrize("capturable", [True, False])
+def test_tensorrt_rtx_specialises_before_a_graph_is_captured_and_keeps_its_kernels(stand_ins, tmp_path, capturable):
+    device, trt, config = HostDevice(), stand_ins.trt, stand_ins.config
+    device.capture, stand_ins.context.is_stream_capturable.return_value = mock.Mock(), capturable
+    with device.current():
+        _, _, run = bound(device, True, tmp_path / "kernels")
+        assert (run is device.capture.return_value) == capturable
+        assert (
+            config.dynamic_shapes_kernel_specialization_strategy == trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        )
+        ours = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        config.set_execution_context_allocation_strategy.assert_called_once_with(ours)
+        config.set_runtime_cache.assert_called_once_with(stand_ins.cache)
+        stand_ins.engine.create_execution_context.assert_called_once_with(config)
+        stand_ins.cache.deserialize.assert_not_called()
+        bound(device, True, tmp_path / "kernels")
+        stand_ins.cache.deserialize.assert_called_once_with(b"kernels")
+
+
+def test_a_tensorrt_that_cannot_start_is_a_backend_error(monkeypatch, tmp_path):
+    null = TypeError("pybind11::init(): factory function returned nullptr")
+    monkeypatch.setattr(tensorrt.library(), "Runtime", mock.Mock(side_effect=null))
+    with pytest.raises(BackendError, match="check the NVIDIA driver"):
+        tensorrt.TensorRtNetwork(HostDevice(), b"plan", True, tmp_path / "kernels")
+
+
 def test_engines_are_built_once_shared_and_rebuilt_when_they_do_not_fit(lab, monkeypatch, tmp_path):
     built = []
 
-    def load(device, plan):
+    def load(device, plan, *_):
         if not plan.startswith(device.name.encode()):
             raise BackendError("another GPU's")
         return plan
@@ -113,6 +161,54 @@ def test_engines_are_built_once_shared_and_rebuilt_when_they_do_not_fit(lab, mon
     assert (plans.load_network(device, bundle, HEAD), len(built)) == (b"host", 2)
     device.name = "other"
     assert (plans.load_network(device, bundle, HEAD), len(built)) == (b"other", 3)
+
+
+def test_an_unwritable_cache_stops_neither_the_bundles_engine_nor_a_new_one(lab, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MIL_CACHE", str(tmp_path / "file"))
+    monkeypatch.setattr(tensorrt, "TensorRtNetwork", lambda device, plan, *_: plan)
+    monkeypatch.setattr(tensorrt, "build_engine", lambda *_: b"new")
+    bundle = Bundle.open(lab.bundle)
+    assert plans.load_network(HostDevice(), bundle, HEAD) == bundle.file("head.plan").read_bytes()
+    assert plans.load_network(HostDevice(), bundle, "encoder.onnx") == b"new"
+
+
+@pytest.mark.filterwarnings("ignore:Use del obj")
+def test_transmil_builds_for_a_card_of_8_gb_and_only_once(lab, monkeypatch, tmp_path):
+    """The real builder, with its working memory held to the card's, as it is beside a real one."""
+    task = Task(classes=["a", "b"], has_negative=True)
+    export_head(
+        Ensemble([Network(1024, task, "transmil", ModelConfig()) for _ in range(3)]).eval(), 1024, tmp_path / HEAD
+    )
+    trt, tried, build = tensorrt.library(), [], tensorrt.build_engine
+
+    class Builder(trt.Builder):
+        def create_builder_config(self):
+            config = super().create_builder_config()
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, 7 << 30)
+            return config
+
+    monkeypatch.setenv("MIL_CACHE", str(tmp_path))
+    monkeypatch.setattr(trt, "Builder", Builder)
+    monkeypatch.setattr(tensorrt, "TensorRtNetwork", lambda device, plan, *_: plan)
+    monkeypatch.setattr(tensorrt, "build_engine", lambda *given: tried.append(given[2]) or build(*given[:-1], None))
+    held = {"files": {HEAD: file_sha256(tmp_path / HEAD)}, "plans": []}
+    bundle = Bundle(tmp_path, Bundle.open(lab.bundle).manifest.model_copy(update=held))
+    assert plans.load_network(HostDevice(), bundle, HEAD) == plans.load_network(HostDevice(), bundle, HEAD)
+    assert tried == [200_000, 50_000]
+
+
+def test_nvjpeg_is_set_up_again_only_for_another_batch_or_after_a_failure(monkeypatch):
+    library, device = mock.Mock(spec_set=list(nvjpeg.SIGNATURES)), HostDevice()
+    library.configure_mock(**{f"{name}.return_value": 0 for name in nvjpeg.SIGNATURES})
+    monkeypatch.setattr(nvjpeg, "library", lambda: library)
+    decoder, set_up = nvjpeg.NvJpeg(device), []
+    for count, status in ((4, 0), (4, 0), (4, 3), (4, 0), (2, 0)):
+        library.nvjpegDecodeBatched.return_value = status
+        with pytest.raises(BackendError) if status else nullcontext():
+            decoder.decode([b"tile"] * count, range(count), 8, device.stream())
+        set_up.append(library.nvjpegDecodeBatchedInitialize.call_count)
+    assert set_up == [1, 1, 1, 2, 3]
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")

@@ -1,33 +1,42 @@
 """The kernel's source and the scheduler, on a device of host memory."""
 
+import threading
+
 import numpy as np
 import pytest
 
-import gpu_check
 from helpers import damage_tile, pixels_of, recipe, section_of
 from host_gpu import HostDecoder, HostDevice, Pixelwise, Queued, run_cuda_on_host
 from mil_engine import Runtime, Scorer
-from mil_engine.backends.gpu import decoder_check, feed, nvjpeg, ort_cuda
+from mil_engine.backends.gpu import decoder_check, feed, nvjpeg
 from mil_engine.backends.gpu.encoder import GpuEncoder, batch_for
 from mil_engine.backends.gpu.nvrtc import compile_kernels
+from mil_engine.backends.gpu.tally import GpuTally
 from mil_engine.core.errors import OutOfDeviceMemoryError
-from mil_engine.inputs.slides.slide import open_slide
-from mil_engine.patching.patches import Patches, patches_of
-from synthetic import draw_tissue, write_large_svs, write_svs
+from mil_engine.core.threads import never_stop
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.slides.slide import SlideOptions, open_slide
+from mil_engine.patching.patches import Patches, Stack, patches_of
+from mil_engine.patching.texture import CloseLook, tally_blocks, texture_px
+from mil_engine.scoring.pipeline import open_section
+from mil_engine.scoring.stand_ins import HostRows
+from synthetic import draw_tissue, write_svs
+
+NETWORK, FEED, GATHER = 1, 2, 4  # the streams, in the order in which they are made
 
 
 @pytest.fixture
 def slide(tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "CHUNK_BYTES", 3 * 48 * 48 * 3)  # so that buffers and slots are reused many times
+    monkeypatch.setattr(
+        decoder_check, "BATCH_BYTES", 3 * 48 * 48 * 3
+    )  # so that buffers and slots are reused many times
     return write_svs(tmp_path / "a.svs", draw_tissue(0, 1024, 768), tile=48)
 
 
 def encoder_for(device, size, batch=8, per_row=0, decoder=None, route="cpu"):
     with device.current():
         network = Queued(device, Pixelwise(device, per_row))
-        encoder = GpuEncoder(
-            device, network, recipe(size, size).model_copy(update={"width": size * size * 3}), decoder, route
-        )
+        encoder = GpuEncoder(device, network, size, size * size * 3, decoder, route)
     encoder.batch_size = batch
     return encoder
 
@@ -64,7 +73,7 @@ def test_kernel_applies_each_slides_own_curves(slide):
     assert agrees(encoder, patches)
 
 
-@pytest.mark.parametrize("eager", [(), (1,), (2,), (1, 2), (0, 1, 2)], ids=str)
+@pytest.mark.parametrize("eager", [(), (FEED,), (GATHER,), (FEED, GATHER), (NETWORK, FEED, GATHER)], ids=str)
 @pytest.mark.parametrize("batch", [1, 7, 256])
 def test_any_timing_gives_the_same_patches(slide, eager, batch):
     device = HostDevice(eager=eager)
@@ -94,7 +103,7 @@ def test_the_host_device_notices_a_buffer_reused_before_its_event(slide, monkeyp
 
 
 def test_the_host_device_notices_a_missing_wait_between_streams(slide, monkeypatch):
-    device = HostDevice(eager=(1,))
+    device = HostDevice(eager=(FEED,))
     monkeypatch.setattr(device, "wait", lambda stream, event: None)
     assert not agrees(encoder_for(device, 32), section_of(slide, 40, 32).patches)
 
@@ -114,6 +123,9 @@ def test_gpu_decoding_takes_its_share(slide, route, low, high):
     decoder, patches = HostDecoder(), section_of(slide, 40, 32).patches
     assert agrees(encoder_for(HostDevice(), 32, decoder=decoder, route=route), patches)
     assert low <= decoder.decoded / len(patches.plan.tiles) <= high
+    (proof, *later), main = decoder.calls, threading.get_ident()
+    assert {count for count, _ in later} == {proof[0]}
+    assert main not in {thread for _, thread in later}
 
 
 def test_a_decoder_with_wrong_colours_is_not_used(slide):
@@ -139,8 +151,20 @@ def test_gpu_decoding_is_off_until_approved_and_never_if_it_hides_damage(monkeyp
         assert decoder_check.start_decoder(device, "gpu")[1] == "gpu"
         decoder_check.approve(device, "both")
         assert decoder_check.start_decoder(device, "auto")[1] == "both"
-        monkeypatch.setattr(nvjpeg, "NvJpeg", lambda device: HostDecoder(lenient=True))
+        monkeypatch.setattr(nvjpeg, "NvJpeg", lambda device: HostDecoder(lenient_above=0))
         assert decoder_check.start_decoder(device, "gpu") == (None, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("faults", "found"),
+    [({"lenient_above": 50}, "damaged tile among 64"), ({"broken": True}, "refuses sound"), ({}, "")],
+)
+def test_a_decoder_must_report_damage_in_a_large_batch_too_and_decode_what_is_sound(faults, found):
+    device = HostDevice()
+    with device.current():
+        fault = decoder_check.damage_fault(device, HostDecoder(**faults), device.stream())
+    assert found in fault
+    assert bool(found) == bool(fault)
 
 
 @pytest.fixture
@@ -160,18 +184,39 @@ def test_the_whole_gpu_backend_with_io_binding_equals_the_cpus(lab, scorer, devi
     assert not device.blocks
 
 
-@pytest.mark.parametrize("lenient", [False, True])
-def test_gpu_check_runs_each_stage_and_approves_no_decoder_that_hides_damage(
-    lab, device, monkeypatch, tmp_path, lenient
-):
-    monkeypatch.setenv("MIL_CACHE", str(tmp_path))
-    monkeypatch.setattr("mil_engine.backends.gpu.nvjpeg.NvJpeg", lambda _: HostDecoder(lenient))
-    monkeypatch.setattr(gpu_check, "GPU_BACKENDS", ["cuda"])
-    monkeypatch.setattr(gpu_check, "WORTHWHILE", 1e-6)
-    monkeypatch.setattr(gpu_check, "encoder_rate", lambda encoder, patches: 1.0)
-    monkeypatch.setattr(ort_cuda, "precisions", lambda runtime: ["fp32"])
-    rows = gpu_check.run(write_large_svs(tmp_path / "a.svs", 4), lab.bundle, Runtime())
-    assert "FAIL" not in {row["verdict"] for row in rows}
-    passed = {row["stage"] for row in rows if row["verdict"] == "pass"}
-    assert passed == {"decoder cpu", "cuda fp32"} | (set() if lenient else {"nvJPEG", "decoder gpu", "decoder both"})
-    assert (next((tmp_path / "decoders").iterdir()).read_text() == "cpu") == lenient
+@pytest.mark.parametrize("patch_um", [40, 60, 128])
+def test_the_gpus_texture_is_the_cpus_and_the_screener_gets_the_pictures_that_it_would_have_read(tmp_path, patch_um):
+    pixels = draw_tissue(0, 1280, 1024)
+    pixels[400:520] = 30, 60, 170  # pen, so that some cells are looked at and not kept
+    path, px, device = write_svs(tmp_path / "a.svs", pixels, downsamples=(1, 2)), texture_px(patch_um), HostDevice()
+    robust = recipe(patch_um, 32, tissue_rule="stain-3", stain="levels-1")
+    with device.current():
+        tally = GpuTally(device, px)
+    plain = open_section(path, robust, SlideOptions(), Seconds())
+    assert plain.tissue.marks.any()
+    for look in (CloseLook(tally), CloseLook(tally, px), CloseLook(screener_px=px)):
+        section = open_section(path, robust, SlideOptions(), Seconds(), look=look)
+        assert np.array_equal(section.cells, plain.cells)
+        assert np.array_equal(section.tissue.focus, plain.tissue.focus)
+        assert isinstance((coarse := section.coarse(px)).tiles, Stack) == bool(look.screener_px)
+        assert np.array_equal(pixels_of(coarse), pixels_of(plain.coarse(px)))
+        assert agrees(encoder_for(device, px), coarse)
+        assert not section.tissue.pictures
+
+
+def test_a_full_card_leaves_the_texture_to_the_cpu(slide):
+    device, patches = HostDevice(), section_of(slide, 40, 32).patches
+    with device.current():
+        tally = GpuTally(device, 32)
+    device.memory = 100
+    assert all(map(np.array_equal, tally(patches, True, never_stop), tally_blocks(patches, True, never_stop)))
+
+
+def test_rows_are_added_alike_on_the_gpu_and_the_cpu(lab, device):
+    rng = np.random.default_rng(0)
+    first, second = rng.random((300, 70), np.float32), rng.random((9, 70), np.float32)
+    first_rows, second_rows = rng.integers(-1, 9, (2, 500))
+    expected = np.r_[first, first[:1] * 0][first_rows] + np.r_[second, second[:1] * 0][second_rows]
+    with Scorer(lab.bundle, Runtime("cuda", "fp32")) as gpu:
+        for add_rows in (gpu.backend.add_rows, HostRows()):
+            assert np.array_equal(np.asarray(add_rows(first, first_rows, second, second_rows)), expected)

@@ -1,15 +1,18 @@
-"""The scanner PC's installation: `[cpu]`, outside the checkout, with no torch. It needs the package index."""
+"""The scanner PC's installation: `[cpu]`, outside the checkout, with no torch. Gathering its wheels needs the index."""
 
 import json
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 
 
-def test_a_wheel_and_a_git_url_install_and_score_without_torch(lab, tmp_path):
+def test_a_folder_of_wheels_and_a_git_url_install_and_score_without_torch(lab, tmp_path):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
 
@@ -20,12 +23,13 @@ def test_a_wheel_and_a_git_url_install_and_score_without_torch(lab, tmp_path):
         shutil.copy(ROOT / name, source)
     for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test", "commit", "-m", "test"]):
         run("git", "-C", source, *step, "--quiet" if step[0] != "add" else "--all")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", source)
+    run(sys.executable, "-m", "pip", "wheel", "--wheel-dir", "wheels", f"{source}[cpu]")
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
     pip = sys.executable, "-m", "pip", "--python", python
 
-    for requirement in (f"{next(tmp_path.glob('*.whl'))}[cpu]", f"slidemil[cpu] @ git+file://localhost{source}"):
-        run(*pip, "install", "--no-compile", requirement)
+    offline = "--no-index", "--no-cache-dir", "--find-links", "wheels", "slidemil[cpu]"
+    for requirement in (offline, [f"slidemil[cpu] @ git+file://localhost{source}"]):
+        run(*pip, "install", "--no-compile", *requirement)
         assert "torch" not in run(*pip, "list")
         scored = run(python.with_name("mil-infer"), lab.slide(13), "--model", lab.bundle, "--json", "--redo")
         assert json.loads(scored)["label"] == "tumor"
@@ -34,3 +38,11 @@ def test_a_wheel_and_a_git_url_install_and_score_without_torch(lab, tmp_path):
         refused = subprocess.run(command, capture_output=True, text=True, check=False)
         assert (refused.returncode, refused.stderr.count("\n"), "[train]" in refused.stderr) == (2, 1, True)
         run(*pip, "uninstall", "--yes", "slidemil")
+
+
+def test_the_gpu_extra_has_a_cpu_backend_and_no_tensorrt_and_training_allows_cuda_12():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    gpu, train = ({each.name: each.specifier for each in map(Requirement, extras[name])} for name in ("gpu", "train"))
+    assert "openvino" in gpu
+    assert not {"tensorrt", "onnxruntime"} & gpu.keys()
+    assert "12.9.4" in train["cuda-bindings"]

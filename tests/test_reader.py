@@ -16,9 +16,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from helpers import cli, pixels_of, section_of
-from mil_engine.core.errors import InputError
+from mil_engine.core.errors import DamagedTileError, InputError
 from mil_engine.inputs.discover import source_of
 from mil_engine.inputs.features.files import read_features
+from mil_engine.inputs.slides import tiff_tiles
+from mil_engine.inputs.slides.jpeg import decode_into
 from mil_engine.inputs.slides.levels import Level, true_downsample
 from mil_engine.inputs.slides.openslide_file import RegionTiles
 from mil_engine.inputs.slides.slide import open_slide
@@ -103,13 +105,30 @@ def test_fast_reader_equals_openslide(tmp_path_factory, tile, compression, level
 
 def test_each_tile_is_decoded_once_and_reading_stays_close_to_the_consumer(tmp_path, monkeypatch):
     patches = section_of(write_svs(tmp_path / "a.svs", draw_tissue(0), tile=48)).patches
-    decoded, decode = [], patches.tiles.decode
-    monkeypatch.setattr(patches.tiles, "decode", lambda *place: decoded.append(place) or decode(*place))
+    decoded, fill = [], patches.tiles.fill
+    monkeypatch.setattr(patches.tiles, "fill", lambda *given: decoded.append(given[:2]) or fill(*given))
     batches = read_batches(patches, 2, threads=2)
     next(batches)
     assert len(decoded) <= 5 * 2 * 9
     assert sum(map(len, batches)) == len(patches) - 2
     assert set(Counter(decoded).values()) == {1}
+
+
+def test_tiles_are_read_without_the_lock_where_the_system_can_and_alike_where_it_cannot(tmp_path, monkeypatch):
+    patches = section_of(write_svs(tmp_path / "a.svs", draw_tissue(0), tile=48)).patches
+    with monkeypatch.context() as patch:
+        patch.setattr(patches.tiles, "_lock", None)
+        pixels = pixels_of(patches)
+    monkeypatch.setattr(tiff_tiles, "READS_AT_OFFSET", False)
+    assert np.array_equal(pixels_of(patches), pixels)
+
+
+@pytest.mark.parametrize("shape", [(32, 48), (48, 64), (24, 96)])
+def test_a_tile_of_another_size_is_damage_and_writes_nothing_beyond_its_place(shape):
+    out = np.zeros((2, 48, 48, 3), np.uint8)
+    with pytest.raises(DamagedTileError):
+        decode_into(imagecodecs.jpeg8_encode(np.full((*shape, 3), 200, np.uint8)), out[0])
+    assert not out[1].any()
 
 
 def test_fast_reader_steps_aside_when_its_colours_differ(tmp_path):

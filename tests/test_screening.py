@@ -91,7 +91,9 @@ def test_damage_that_is_met_is_judged_as_in_exhaustive_scoring(folder, tmp_path)
 
 
 def test_each_backend_screens(folder, monkeypatch):
-    device, results = run_cuda_on_host(monkeypatch), []
+    device, results, downloads = run_cuda_on_host(monkeypatch), [], []
+    download = device.download
+    device.download = lambda array, *rest: downloads.append(array.shape) or download(array, *rest)
     for backend in ("openvino", "onnxruntime", "cuda"):
         with Scorer(folder / "fast.mil", Runtime(backend)) as scorer:
             results.append(scorer.score(folder / "tumor.svs"))
@@ -99,6 +101,7 @@ def test_each_backend_screens(folder, monkeypatch):
         assert 3 * result.patches_encoded < result.patches
         assert result.probabilities == pytest.approx(results[0].probabilities, abs=0.01)
     assert not device.blocks
+    assert (result.patches, scorer.bundle.recipe.width) not in downloads  # the estimates stay on the device
     assert "screener.onnx" in {plan.source for plan in scorer.bundle.manifest.plans}
 
 

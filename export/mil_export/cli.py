@@ -37,7 +37,11 @@ EXISTING = click.Path(exists=True, path_type=Path)
 @click.option(
     "--features", "screener_features", type=EXISTING, metavar="DIR", help="Their stored features. Default: the run's."
 )
-@click.option("--screener/--no-screener", default=True, help="Without one, export is quick and every patch is encoded.")
+@click.option(
+    "--screener/--no-screener",
+    default=True,
+    help="Without one, export is quick and every patch is encoded. Default: with one.",
+)
 @click.option("--encoder", metavar="NAME", help="The encoder behind another tool's features.")
 @click.option("--patch-um", type=shared.Positive(), help="Their patches' side in µm.")
 @click.option("--patch-px", type=shared.PATCH_PX, help="Their patches' side in pixels, as the encoder saw them.")

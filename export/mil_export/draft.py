@@ -98,11 +98,11 @@ class Draft:
             sources += map(encoder_file, {next(each for each in runnable if each != "int8"), self.asked or runnable[0]})
         for source in sources:
             with device.current() if device else nullcontext():
-                engine = plans.build_plan(bundle, source, device)
+                engine, max_rows = plans.build_plan(bundle, source, device)
             name = source.replace(".onnx", ".plan")
             (self.folder / name).write_bytes(engine)
             fits = {"runtime": tensorrt.runtime_name(), "gpu": plans.gpu_name(device)}
-            self.plans.append(Plan(file=name, source=source, max_rows=plans.max_rows(source), **fits))
+            self.plans.append(Plan(file=name, source=source, max_rows=max_rows, **fits))
 
 
 def publish(folder: Path, out: Path) -> None:

@@ -124,7 +124,7 @@ def _tensorrt_target(asked: AskedDevice) -> Device | None:
     try:
         return open_device(asked, "cuda-bindings")
     except BackendError as error:
-        if not isinstance(asked, int) and tensorrt.builds_without_gpu():
+        if not isinstance(asked, int) and tensorrt.is_rtx():
             return None
         raise BackendError(
             f"--trt needs the GPU here ({error}); leave it out, and mil-infer builds engines itself"

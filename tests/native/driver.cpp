@@ -3,41 +3,69 @@
 #include <cstdlib>
 #include <dlfcn.h>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "kernels.cpp"
 
-enum { SUCCESS = 0, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
-static const size_t MEMORY = 1 << 26;
+enum { SUCCESS = 0, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NOT_FOUND = 500, UNKNOWN = 999 };
 using Graph = std::vector<std::function<void()>>;
-static Graph* capturing;
+static thread_local Graph* capturing;
 static thread_local int depth;
+static std::map<const char*, size_t> pinned;
+static std::vector<std::string> downloads;
+
+static int setting(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+
+// Set from Python, through ctypes.
+extern "C" {
+int megabytes = 64;
+int sticky_error;  // what every call gives once the context is dead
+int idle;          // queued work is dropped
+int recording;     // downloads are kept
+int replayed = -1; // from 0: the kept download that the next one gives
+}
+
+static int in_context() { return depth ? sticky_error : INVALID_CONTEXT; }
+static int handle(void** out) { *out = new int; return in_context(); }
 
 static int queue(std::function<void()> work) {
-    if (!depth) return INVALID_CONTEXT;
+    if (in_context() || idle) return in_context();
     if (capturing) capturing->push_back(work); else work();
     return SUCCESS;
 }
-static int in_context() { return depth ? SUCCESS : INVALID_CONTEXT; }
-static int handle(void** out) { *out = new int; return in_context(); }
+
+// A real driver has the calling thread copy pageable memory through a pinned buffer of its own.
+static void stage_unless_pinned(const char* from, size_t size) {
+    static thread_local std::string staging;
+    auto after = pinned.upper_bound(from);
+    if (after != pinned.begin() && from < std::prev(after)->first + std::prev(after)->second) return;
+    for (size_t at = 0; at < size; at += 1 << 20) staging.assign(from + at, std::min<size_t>(size - at, 1 << 20));
+}
 
 extern "C" {
 int cuInit(unsigned) { return SUCCESS; }
 int cuGetExportTable(const void**, const void*) { return NOT_FOUND; }  // NVRTC asks, for its cache
-int cuDriverGetVersion(int* version) { *version = 13000; return SUCCESS; }
+int cuDriverGetVersion(int* version) { *version = setting("HOST_CUDA_VERSION", 13000); return SUCCESS; }
 int cuDeviceGetCount(int* count) { *count = 1; return SUCCESS; }
 int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return SUCCESS; }
 int cuDeviceGetName(char* name, int size, int) { strncpy(name, "Host memory", size); return SUCCESS; }
-int cuDeviceGetAttribute(int* value, int attribute, int) { *value = attribute == 75 ? 8 : attribute == 76 ? 6 : -1; return SUCCESS; }
-int cuDevicePrimaryCtxRetain(void** context, int) { *context = &capturing; return SUCCESS; }
-int cuCtxPushCurrent(void* context) { ++depth; return context == &capturing ? SUCCESS : INVALID_CONTEXT; }
-int cuCtxPopCurrent(void** context) { *context = &capturing; return depth-- ? SUCCESS : INVALID_CONTEXT; }
-int cuMemGetInfo(size_t* free, size_t* total) { *free = MEMORY; *total = 2 * MEMORY; return in_context(); }
-int cuMemAlloc(void** address, size_t size) { return size > MEMORY ? OUT_OF_MEMORY : (*address = calloc(size, 1), in_context()); }
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+    int capability = setting("HOST_CAPABILITY", 86);
+    *value = attribute == 75 ? capability / 10 : attribute == 76 ? capability % 10 : -1;
+    return SUCCESS;
+}
+int cuDevicePrimaryCtxRetain(void** context, int) { *context = &pinned; return SUCCESS; }
+int cuCtxPushCurrent(void* context) { ++depth; return context == &pinned ? SUCCESS : INVALID_CONTEXT; }
+int cuCtxPopCurrent(void** context) { *context = &pinned; return depth-- ? SUCCESS : INVALID_CONTEXT; }
+int cuMemGetInfo(size_t* free, size_t* total) { *total = 2 * (*free = size_t(megabytes) << 20); return in_context(); }
+int cuMemAlloc(void** address, size_t size) {
+    return size > size_t(megabytes) << 20 ? OUT_OF_MEMORY : (*address = calloc(size, 1), in_context());
+}
 int cuMemFree(void* address) { free(address); return in_context(); }
-int cuMemHostAlloc(void** address, size_t size, unsigned) { *address = malloc(size); return in_context(); }
-int cuMemFreeHost(void* address) { return cuMemFree(address); }
+int cuMemHostAlloc(char** address, size_t size, unsigned) { pinned[*address = (char*)malloc(size)] = size; return in_context(); }
+int cuMemFreeHost(char* address) { pinned.erase(address); return cuMemFree(address); }
 int cuStreamCreate(void** stream, unsigned) { return handle(stream); }
 int cuEventCreate(void** event, unsigned) { return handle(event); }
 int cuEventRecord(void*, void*) { return in_context(); }
@@ -45,19 +73,28 @@ int cuEventSynchronize(void*) { return in_context(); }
 int cuStreamWaitEvent(void*, void*, unsigned) { return in_context(); }
 int cuStreamSynchronize(void*) { return in_context(); }
 int cuMemcpyDtoDAsync(void* to, const void* from, size_t size, void*) { return queue([=] { memcpy(to, from, size); }); }
-int cuMemcpyHtoDAsync(void* to, const void* from, size_t size, void* stream) { return cuMemcpyDtoDAsync(to, from, size, stream); }
-int cuMemcpyDtoHAsync(void* to, const void* from, size_t size, void* stream) { return cuMemcpyDtoDAsync(to, from, size, stream); }
+
+int cuMemcpyHtoDAsync(void* to, const char* from, size_t size, void* stream) {
+    if (idle) stage_unless_pinned(from, size);
+    return cuMemcpyDtoDAsync(to, from, size, stream);
+}
+
+int cuMemcpyDtoHAsync(void* to, const char* from, size_t size, void* stream) {
+    if (recording) downloads.emplace_back(from, size);
+    if (replayed < 0) return cuMemcpyDtoDAsync(to, from, size, stream);
+    if (size_t(replayed) >= downloads.size() || downloads[replayed].size() != size) return UNKNOWN;
+    memcpy(to, downloads[replayed++].data(), size);
+    return in_context();
+}
+
+void forget_downloads() { downloads.clear(); }
+
 int cuModuleLoadData(void** module, const void* image) { return memcmp(image, "\177ELF", 4) ? INVALID_IMAGE : handle(module); }
 int cuModuleGetFunction(void** function, void*, const char* name) { *function = strdup(name); return in_context(); }
 
 int cuLaunchKernel(const char* name, unsigned across, unsigned down, unsigned, unsigned threads, unsigned, unsigned,
                    unsigned, void*, void** arguments, void** extra) {
-    void* unpacked[10];
-    if (!arguments) {  // one packed buffer, as pycuda sends: our kernels take their pointers first, then ints
-        int pointers = strcmp(name, "gather_patches") ? 2 : 4;
-        for (int at = 0; at < 10; ++at) unpacked[at] = (char*)extra[1] + 4 * (at + std::min(at, pointers));
-    }
-    run_kernel(name, across, down, threads, arguments ? arguments : unpacked);
+    if (!idle) run_kernel(name, across, down, threads, arguments, arguments ? nullptr : (char*)extra[1]);
     return in_context();
 }
 

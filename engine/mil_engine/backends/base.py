@@ -8,12 +8,13 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.arrays import Floats, Ints, Pixels
 from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.model.bundle import Bundle
 from mil_engine.patching.patches import Patches
 from mil_engine.patching.reader import read_batches
+from mil_engine.patching.texture import Tally, tally_blocks
 
 Progress = Callable[[int, int], None]
 """Called with (patches done, patches in all)."""
@@ -49,6 +50,10 @@ class HeadOutputs:
 
 class Heads(Protocol):
     def run(self, features: Features) -> HeadOutputs: ...
+
+
+AddRows = Callable[[Features, Ints, Floats, Ints], Features]
+"""`first[first_rows] + second[second_rows]`, where row -1 is zeros. It lies where `first` does, until the next call."""
 
 
 class Encoder(ABC):
@@ -111,3 +116,7 @@ class Backend:
     heads: Heads
     screener: Encoder | None = None
     close: Callable[[], None] = lambda: None
+    tally: Tally = tally_blocks
+    """Any thread may call it."""
+    add_rows: AddRows | None = None
+    """Where the screener's estimates lie on a GPU."""

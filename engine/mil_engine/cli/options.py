@@ -63,6 +63,7 @@ def precision_option(choices: tuple[str, ...], text: str) -> dict[str, Any]:
     return {
         "type": click.Choice(choices),
         "default": "auto",
+        "show_default": True,
         "callback": lambda _context, _option, value: None if value == "auto" else value,
         "help": text,
     }
@@ -93,7 +94,7 @@ def _only_one(context: click.Context, option: click.Parameter, values: tuple[Pat
 
 WEIGHTS: dict[str, Any] = {
     "type": click.Path(exists=True, path_type=Path),
-    "help": "The encoder's weights, instead of a download.",
+    "help": "The encoder's weights, as a file or folder. Default: a download.",
 }
 DEVICE: dict[str, Any] = {
     "callback": _device,
@@ -113,33 +114,56 @@ settle_option = click.option(
     "--settle", type=Positive(), default=2.0, show_default=True, help="Seconds a watched file must stay unchanged."
 )
 shard_option = click.option(
-    "--shard", metavar="I/N", callback=_shard, help="Take share I of N, from 0, for a job array."
+    "--shard", metavar="I/N", callback=_shard, help="Take share I of N, from 0, for a job array. Default: all."
 )
 ray_option = click.option(
-    "--ray", "ray_address", metavar="ADDRESS", help="Spread the work over a Ray cluster, or `local`."
+    "--ray",
+    "ray_address",
+    metavar="ADDRESS",
+    help="Spread the work over a Ray cluster, or `local`. Default: this process.",
 )
 slide_options = group(
     "options",
     late("mil_engine.inputs.slides.slide:SlideOptions"),
-    (["--mpp"], {"type": float, "help": "µm/px for slides that state none, or an implausible one."}),
-    (["--force-mpp"], {"type": float, "help": "µm/px for every slide, whatever it states."}),
-    (["--max-damaged"], {"type": float, "default": 0.0, "help": "Share of patches that may be left out as damaged."}),
+    (
+        ["--mpp"],
+        {"type": float, "help": "µm/px for slides that state none, or an implausible one. Default: refuse them."},
+    ),
+    (["--force-mpp"], {"type": float, "help": "µm/px for every slide, whatever it states. Default: the file's own."}),
+    (
+        ["--max-damaged"],
+        {"type": float, "default": 0.0, "help": "Share of patches that may be left out as damaged. Default: 0."},
+    ),
 )
 runtime_options = group(
     "runtime",
     late("mil_engine.backends.base:Runtime"),
-    (["--backend"], {"type": click.Choice(["auto", "tensorrt", "cuda", "openvino", "onnxruntime"]), "default": "auto"}),
-    (["--precision"], precision_option(PRECISIONS, "auto: the fastest that passes the self-check, never int8.")),
+    (
+        ["--backend"],
+        {
+            "type": click.Choice(["auto", "tensorrt", "cuda", "openvino", "onnxruntime"]),
+            "default": "auto",
+            "help": "What runs the model. Default: auto, the first of these that works.",
+        },
+    ),
+    (["--precision"], precision_option(PRECISIONS, "auto is the fastest that passes the self-check, never int8.")),
     (["--device"], DEVICE),
     (
         ["--decoder"],
         {
             "type": click.Choice(["auto", "cpu", "gpu", "both"]),
             "default": "auto",
-            "help": "Who decodes JPEG tiles for a GPU.",
+            "help": "Who decodes JPEG tiles for a GPU. Default: auto, the CPU unless gpu_check.py found better.",
         },
     ),
-    (["--cuda-api"], {"type": click.Choice(["cuda-bindings", "pycuda"]), "default": "cuda-bindings"}),
+    (
+        ["--cuda-api"],
+        {
+            "type": click.Choice(["cuda-bindings", "pycuda"]),
+            "default": "cuda-bindings",
+            "help": "The library through which a GPU is driven. Default: cuda-bindings.",
+        },
+    ),
     (["--exhaustive"], {"is_flag": True, "help": "Encode every patch, even if the bundle has a screener."}),
 )
 case_options = group(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
 
-from mil_engine.core.errors import BackendError, MilError, UsageError, first_line, install_hint
+from mil_engine.core.errors import BackendError, DeviceLostError, MilError, UsageError, first_line, install_hint
 from mil_engine.core.machine import cores
 
 log = logging.getLogger(__name__)
@@ -94,8 +94,8 @@ def spread(
 ) -> Iterator[tuple[Item, Done]]:
     """Yield each item with its result, as they finish. Every worker calls `start` once, for its function.
 
-    The item of a worker that dies goes to a new one. After three deaths `give_up` supplies its result.
-    A worker gets items only once the cluster has found room for it.
+    The item of a worker that dies, or loses its GPU, goes to a new one. After three deaths `give_up` supplies its
+    result. A worker gets items only once the cluster has found room for it.
     """
     waiting, deaths = deque(items), Counter[Item]()
     home = dict.fromkeys(HOMES, str(Path.home())) if address == "local" else {}
@@ -130,8 +130,10 @@ def spread(
                 continue
             worker, item = running.pop(finished)
             try:
-                done = ray.get(finished)
-            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+                if isinstance(done := ray.get(finished), DeviceLostError):
+                    log.warning("%s", done)
+                    raise done
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, DeviceLostError) as error:
                 ray.kill(worker[0])
                 hire(worker[1])
                 deaths[item] += 1

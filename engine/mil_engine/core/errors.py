@@ -25,8 +25,11 @@ class OutOfDeviceMemoryError(BackendError):
     """The GPU has too little free memory for this allocation."""
 
 
-class DeviceLostError(BackendError):
-    """The GPU's context is dead. No later slide can be scored, so the process must end and be started again."""
+class DeviceLostError(MilError):
+    """The GPU's context is dead. No later slide can be scored, so the process must end and be started again.
+
+    It is no `BackendError`, since whoever catches that goes on in another way.
+    """
 
 
 class CohortError(MilError):

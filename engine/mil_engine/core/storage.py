@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old one or the new one, and knowing them again."""
 
 import hashlib
+import logging
 import os
 import uuid
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from mil_engine.core.errors import MilError
+
+log = logging.getLogger(__name__)
 
 
 def temporary_name(path: Path) -> Path:
@@ -52,6 +55,23 @@ def digest(*parts: object) -> str:
 
 def cache_dir() -> Path:
     return Path(os.environ.get("MIL_CACHE") or user_cache_path("slidemil"))
+
+
+def write_cached(path: Path, content: bytes) -> None:
+    """With its checksum. It can be made again, so a failure is only said."""
+    try:
+        write_bytes(path, hashlib.sha256(content).digest() + content)
+    except OSError as error:
+        log.warning("Cannot write to %s (%s), so each start is slow; set MIL_CACHE", path.parent, error.strerror)
+
+
+def read_cached(path: Path) -> bytes | None:
+    """What `write_cached` wrote, if that is there and intact."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    return content if hashlib.sha256(content := stored[32:]).digest() == stored[:32] else None
 
 
 def require_version(found: object, supported: int, path: Path, error: type[MilError]) -> None:

@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 
 from mil_engine.core.arrays import Ints, Mask, Pixels
-from mil_engine.core.errors import DamagedTileError
 from mil_engine.inputs.slides.base import Tiles
 from mil_engine.inputs.slides.levels import Level
 from mil_engine.model.recipe import Resample
@@ -57,14 +56,17 @@ class Patches:
         numbers = np.argsort(order)[inverse].reshape(keys.shape)
         return TilePlan(np.stack([distinct[order] % stride, distinct[order] // stride], axis=1), numbers)
 
+    def read_tiles(self, numbers: range, out: Pixels) -> None:
+        """Decode these tiles of the plan. Damage is noted in `damage`, for the caller to act on when all is read."""
+        places = self.plan.tiles[numbers.start : numbers.stop]
+        for index, complaint in self.tiles.read_into(places, out).items():
+            column, row = places[index].tolist()
+            self.damage[column, row], out[index] = complaint, DAMAGE_COLOUR
+
     def read_tile(self, number: int) -> Pixels:
-        """Decode a tile of the plan. Damage is noted in `damage`, for the caller to act on when all is read."""
-        column, row = self.plan.tiles[number].tolist()
-        try:
-            return self.tiles.read(column, row)
-        except DamagedTileError as error:
-            self.damage[column, row] = str(error)
-            return np.full((self.tiles.height, self.tiles.width, 3), DAMAGE_COLOUR, np.uint8)
+        tile = np.empty((self.tiles.height, self.tiles.width, 3), np.uint8)
+        self.read_tiles(range(number, number + 1), tile[None])
+        return tile
 
     def damaged(self) -> Mask:
         """[N]: the patches that touch a damaged tile."""
@@ -79,17 +81,23 @@ class Patches:
         return f"{len(self.damage)} damaged tile(s), the first at x={x}, y={y} ({complaint})"
 
 
-class _Stack(Tiles):
+class Stack(Tiles):
+    """Square images in memory, as a row of tiles."""
+
     def __init__(self, images: Pixels) -> None:
         count, side = images.shape[:2]
         super().__init__(Level(0, count * side, side, 1), side, side)
-        self._images = images
+        self.images = images
 
     def decode(self, column: int, row: int) -> Pixels:
-        return np.asarray(self._images[column])
+        return np.asarray(self.images[column])
+
+    def read_into(self, places: Ints, out: Pixels) -> dict[int, str]:
+        out[...] = self.images[places[:, 0]]
+        return {}
 
 
 def patches_of(images: Pixels) -> Patches:
     """Square images [N, side, side, 3] as patches, so that they take the same way to an encoder as a slide's."""
     count, side = images.shape[:2]
-    return Patches(_Stack(images), np.arange(count)[:, None] * np.array([side, 0]), side, side, "bilinear")
+    return Patches(Stack(images), np.arange(count)[:, None] * np.array([side, 0]), side, side, "bilinear")

@@ -9,7 +9,7 @@ from PIL import Image
 from mil_engine.core.arrays import Pixels
 from mil_engine.core.machine import cores
 from mil_engine.core.threads import ordered_map
-from mil_engine.patching.patches import Patches
+from mil_engine.patching.patches import Patches, Stack
 
 Decoded = dict[int, Future[Pixels]]
 
@@ -18,15 +18,20 @@ def apply_curves(image: Image.Image, curves: Pixels | None) -> Pixels:
     return np.asarray(image if curves is None else image.point(curves.ravel().tolist()))
 
 
-def _finish(canvas: Pixels, patches: Patches) -> Pixels:
-    if patches.side == patches.size and patches.curves is None:
+def _curved(batch: Pixels, curves: Pixels | None) -> Pixels:
+    """As one tall image, since Pillow takes longer to read the curves than to apply them to a small patch."""
+    if curves is None:
+        return batch
+    return apply_curves(Image.fromarray(batch.reshape(-1, *batch.shape[2:])), curves).reshape(batch.shape).copy()
+
+
+def _resampled(canvas: Pixels, patches: Patches) -> Pixels:
+    if patches.side == patches.size:
         return canvas
     image = Image.fromarray(canvas)
     if patches.resample == "box":
-        image = image.reduce(patches.side // patches.size)
-    else:
-        image = image.resize((patches.size,) * 2, Image.Resampling[patches.resample.upper()])
-    return apply_curves(image, patches.curves)
+        return np.asarray(image.reduce(patches.side // patches.size))
+    return np.asarray(image.resize((patches.size,) * 2, Image.Resampling[patches.resample.upper()]))
 
 
 def _read_batch(patches: Patches, batch: slice, decoded: Decoded, own: range) -> Pixels:
@@ -49,8 +54,8 @@ def _read_batch(patches: Patches, batch: slice, decoded: Decoded, own: range) ->
             for left, number in zip(range(-(x % width), side, width), row, strict=False):
                 part = decoded[number].result()[max(-top, 0) : side - top, max(-left, 0) : side - left]
                 canvas[max(top, 0) : top + height, max(left, 0) : left + width] = part
-        out[...] = _finish(canvas, patches)
-    return pixels
+        out[...] = _resampled(canvas, patches)
+    return _curved(pixels, patches.curves)
 
 
 def _jobs(patches: Patches, batch_size: int) -> Iterator[tuple[slice, Decoded, range]]:
@@ -74,5 +79,9 @@ def _jobs(patches: Patches, batch_size: int) -> Iterator[tuple[slice, Decoded, r
 
 def read_batches(patches: Patches, batch_size: int, threads: int | None = None) -> Generator[Pixels]:
     """Yield uint8 [batch, size, size, 3] in order."""
+    tiles, threads = patches.tiles, threads or cores()
+    if isinstance(tiles, Stack) and patches.side == patches.size:  # nothing to cut or resample
+        batches = np.split(patches.corners[:, 0] // tiles.width, range(batch_size, len(patches), batch_size))
+        return ordered_map(lambda rows: _curved(tiles.images[rows], patches.curves), batches, threads)
     # Batches start in order, so any tile that one waits for is being decoded already.
-    return ordered_map(lambda job: _read_batch(patches, *job), _jobs(patches, batch_size), threads or cores())
+    return ordered_map(lambda job: _read_batch(patches, *job), _jobs(patches, batch_size), threads)

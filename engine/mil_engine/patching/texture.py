@@ -1,5 +1,6 @@
 """A closer look at some of the grid's cells, at about 2 µm/px: their colours, their gaps and their detail."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -11,12 +12,18 @@ from mil_engine.core.threads import MayStop
 from mil_engine.inputs.slides.base import SlideFile
 from mil_engine.patching.coarse import coarse_patches
 from mil_engine.patching.geometry import Grid
+from mil_engine.patching.patches import Patches
 from mil_engine.patching.reader import read_batches
 
 MICRONS_PER_PX = 2.3
 BLOCKS = 4  # a side, in each cell
 FINE_PX, BROAD_PX = 1, 3
+TALLIES = 8  # of a block: each colour's sum, each colour's maximum, and the sums of the fine and the broad curvature
 BATCH = 64
+MOST_KEPT_BYTES = 400 << 20  # 44,000 pictures of 56 px
+
+Tally = Callable[[Patches, bool, MayStop], tuple[Floats, Pixels | None]]
+"""`tally_blocks`, or the same on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class Texture:
     """[N, blocks]: the same over 7 µm, which blur reduces far less."""
     damaged: Mask
     """[N]"""
+    pictures: Pixels | None = None
+    """[N, px, px, 3]: what was measured, if that was asked for."""
 
 
 def _by_block(values: NDArray[np.uint8 | np.int16], reduce: np.ufunc) -> Floats:
@@ -43,26 +52,51 @@ def _by_block(values: NDArray[np.uint8 | np.int16], reduce: np.ufunc) -> Floats:
     return np.asarray(blocks, np.float32)
 
 
-def _curvature(green: NDArray[np.int16], step: int) -> Floats:
+def _bends(green: NDArray[np.int16], step: int) -> Floats:
     bends = np.zeros_like(green)
     bends[:, step:-step] = np.abs(green[:, 2 * step :] + green[:, : -2 * step] - 2 * green[:, step:-step])
     bends[:, :, step:-step] += np.abs(green[:, :, 2 * step :] + green[:, :, : -2 * step] - 2 * green[:, :, step:-step])
-    side = green.shape[1]
-    return np.asarray(_by_block(bends, np.add)[..., 0] * BLOCKS**2 / (2 * side * (side - 2 * step)))
+    return _by_block(bends, np.add)
 
 
-def _measure(pixels: Pixels) -> tuple[Floats, ...]:
-    green = pixels[..., 1:2].astype(np.int16)
-    mean = _by_block(pixels, np.add) * (BLOCKS / pixels.shape[1]) ** 2
-    return mean, _by_block(pixels, np.maximum), _curvature(green, FINE_PX), _curvature(green, BROAD_PX)
-
-
-def measure_texture(slide: SlideFile, grid: Grid, cells: Ints, patch_um: float, may_stop: MayStop) -> Texture:
-    size = BLOCKS * min(max(round(patch_um / MICRONS_PER_PX / BLOCKS), 3), 64)
-    patches, measured = coarse_patches(slide, grid, cells, size), []
+def tally_blocks(patches: Patches, keep: bool, may_stop: MayStop) -> tuple[Floats, Pixels | None]:
+    """[N, blocks, `TALLIES`] whole numbers and, if they are to be kept, the pictures."""
+    tallies = np.empty((len(patches), BLOCKS**2, TALLIES), np.float32)
+    pictures = np.empty((len(patches), patches.size, patches.size, 3), np.uint8) if keep else None
     with closing(read_batches(patches, BATCH)) as batches:
-        for batch in batches:
+        for start, batch in zip(range(0, len(patches), BATCH), batches, strict=True):
             may_stop()
-            measured.append(_measure(batch))
-    mean, brightest, fine, broad = map(np.concatenate, zip(*measured, strict=True))
-    return Texture(mean, brightest, fine, broad, patches.damaged())
+            green = batch[..., 1:2].astype(np.int16)
+            colours = _by_block(batch, np.add), _by_block(batch, np.maximum)
+            tallies[start : start + BATCH] = np.dstack([*colours, _bends(green, FINE_PX), _bends(green, BROAD_PX)])
+            if pictures is not None:
+                pictures[start : start + BATCH] = batch
+    return tallies, pictures
+
+
+@dataclass(frozen=True)
+class CloseLook:
+    """How the texture is measured. No choice here changes what is found."""
+
+    tally: Tally = tally_blocks
+    screener_px: int | None = None
+    """Pictures of this size are kept, so that the screener need not read them again."""
+
+
+def texture_px(patch_um: float) -> int:
+    return BLOCKS * min(max(round(patch_um / MICRONS_PER_PX / BLOCKS), 3), 64)
+
+
+def measure_texture(
+    slide: SlideFile, grid: Grid, cells: Ints, patch_um: float, look: CloseLook, may_stop: MayStop
+) -> Texture:
+    size = texture_px(patch_um)
+    patches = coarse_patches(slide, grid, cells, size)
+    keep = size == look.screener_px and len(cells) * size**2 * 3 <= MOST_KEPT_BYTES
+    tallies, pictures = look.tally(patches, keep, may_stop)
+    fine, broad = (
+        np.asarray(tallies[..., at] * BLOCKS**2 / (2 * size * (size - 2 * step)), np.float32)
+        for at, step in ((6, FINE_PX), (7, BROAD_PX))
+    )
+    mean, brightest = tallies[..., :3] * (BLOCKS / size) ** 2, tallies[..., 3:6].copy()
+    return Texture(mean, brightest, fine, broad, patches.damaged(), None if patches.damage else pictures)

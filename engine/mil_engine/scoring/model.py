@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mil_engine.backends.base import Encoder, HeadOutputs, Progress, Runtime
+from mil_engine.backends.base import Encoder, Features, HeadOutputs, Progress, Runtime
 from mil_engine.backends.choose import start_backend
 from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.bundle import Bundle
 from mil_engine.model.task import Task
+from mil_engine.patching.texture import CloseLook
 from mil_engine.scoring.judge import judge, require_fit
 from mil_engine.scoring.pipeline import Section, encode_section
 from mil_engine.scoring.reading import Reading
@@ -53,6 +54,8 @@ class Model:
         """`in_company` says that other models of its recipe score the same slides."""
         self.bundle, self._in_company = bundle, in_company
         self.backend = start_backend(self.bundle, runtime)
+        screening = bundle.manifest.screening if self.backend.screener else None
+        self._look = CloseLook(self.backend.tally, screening.px if screening else None)
         if self.bundle.manifest.note:
             log.warning("%s", self.bundle.manifest.note)
 
@@ -62,11 +65,11 @@ class Model:
         return reading.unscored(self.bundle, backend.name, backend.device, backend.precision, *screens)
 
     def prepare(self, reading: Reading, seconds: Seconds) -> None:
-        """The part of the work that needs no backend."""
+        """The part of the work that can overlap with another slide's `answer`."""
         if reading.source.is_features:
             reading.bag(seconds)
         else:
-            reading.section(self.bundle.recipe, seconds)
+            reading.section(self.bundle.recipe, seconds, self._look)
 
     def _from_features(self, reading: Reading, seconds: Seconds) -> Findings:
         bag = reading.bag(seconds)
@@ -97,19 +100,20 @@ class Model:
                 raise NoShortcutError("it has damaged tiles")
             return np.asarray(found)
 
-        def heads(features: Floats) -> HeadOutputs:
+        def heads(features: Features) -> HeadOutputs:
             with seconds.stage("heads"):
                 return self.backend.heads.run(features)
 
         with seconds.stage("screen"):
             coarse = section.coarse(manifest.screening.px)
-            estimates = np.asarray(self.backend.screener.encode(coarse, lambda *_: progress(0, len(patches))))
+            estimates = self.backend.screener.encode(coarse, lambda *_: progress(0, len(patches)))
             if coarse.damage or patches.damage:
                 raise NoShortcutError("it has damaged tiles")
-            return Shortcut(estimates, section.cells, encode, heads, manifest).run()
+            del coarse  # and with it the pictures
+            return Shortcut(estimates, section.cells, encode, heads, manifest, self.backend.add_rows).run()
 
     def _from_slide(self, reading: Reading, seconds: Seconds, progress: Progress) -> Findings:
-        section, task = reading.section(self.bundle.recipe, seconds), self.bundle.manifest.task
+        section, task = reading.section(self.bundle.recipe, seconds, self._look), self.bundle.manifest.task
         encoder, stain_depth, how = self._encoder(reading), section.stain.depth if section.stain else None, ""
         progress(0, len(section.patches))
         if self.backend.screener:

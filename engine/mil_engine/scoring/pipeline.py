@@ -1,6 +1,6 @@
 """The one path from a slide to features, for training and for scoring alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from mil_engine.patching.geometry import Grid, lay_grid
 from mil_engine.patching.overview import Overview, read_overview
 from mil_engine.patching.patches import Patches
 from mil_engine.patching.stain import Stain, measure_stain
+from mil_engine.patching.texture import CloseLook
 from mil_engine.patching.tissue import Tissue, find_tissue
 
 
@@ -43,6 +44,8 @@ class Section:
 
     def coarse(self, size: int, rows: Ints | slice = slice(None)) -> Patches:
         """The patches as the screener sees them."""
+        if read := self.tissue.pictures.pop(size, None):  # they are large, so they are held no longer than needed
+            return replace(read, corners=read.corners[rows], curves=self.patches.curves)
         return coarse_patches(self.slide, self.grid, self.cells[rows], size, self.patches.curves)
 
     def layout(self, kept: Mask | slice = slice(None)) -> Layout:
@@ -65,7 +68,12 @@ class Encoded:
 
 
 def open_section(
-    path: Path, recipe: Recipe, options: SlideOptions, seconds: Seconds, may_stop: MayStop = never_stop
+    path: Path,
+    recipe: Recipe,
+    options: SlideOptions,
+    seconds: Seconds,
+    may_stop: MayStop = never_stop,
+    look: CloseLook | None = None,
 ) -> Section:
     with seconds.stage("open"):
         slide = open_slide(path)
@@ -74,7 +82,7 @@ def open_section(
         grid = lay_grid(slide.levels, mpp, recipe.patch_um, recipe.patch_px)
         with seconds.stage("tissue"):
             overview = read_overview(slide, grid, options.max_damaged > 0, may_stop)
-            tissue = find_tissue(slide, overview, grid, recipe, may_stop)
+            tissue = find_tissue(slide, overview, grid, recipe, look or CloseLook(), may_stop)
         cells = np.argwhere(tissue.kept)[:, ::-1]
         with seconds.stage("open"):
             tiles = slide.tiles(grid.level, grid.side)

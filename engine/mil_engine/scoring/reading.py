@@ -14,6 +14,7 @@ from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle
 from mil_engine.model.recipe import Recipe
+from mil_engine.patching.texture import CloseLook
 from mil_engine.scoring.pipeline import Section, open_section
 from mil_engine.scoring.remembering import RememberingEncoder
 from mil_engine.scoring.result import Result
@@ -38,9 +39,9 @@ class Reading:
             self._bag = self._bag or read_features(self.source, self.options.force_mpp or self.options.mpp)
         return self._bag
 
-    def section(self, recipe: Recipe, seconds: Seconds) -> Section:
+    def section(self, recipe: Recipe, seconds: Seconds, look: CloseLook) -> Section:
         if recipe not in self._sections:
-            self._sections[recipe] = open_section(self.source.path, recipe, self.options, seconds, self._may_stop)
+            self._sections[recipe] = open_section(self.source.path, recipe, self.options, seconds, self._may_stop, look)
         return self._sections[recipe]
 
     def remembering(self, encoder: Encoder, recipe: Recipe, identity: Hashable) -> Encoder:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mil_engine.backends.base import HeadOutputs
+from mil_engine.backends.base import AddRows, Features, HeadOutputs
 from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.model.bundle import Manifest
 from mil_engine.model.checked import log_odds
 from mil_engine.model.task import HOT
-from mil_engine.scoring.stand_ins import DOUBTED, Donors, is_sure, probability_error
+from mil_engine.scoring.stand_ins import DOUBTED, Donors, HostRows, is_sure, probability_error
 
 FEWEST_PATCHES = 1000  # a smaller slide gains little, and its sample would say little
 FEWEST_RANKED, SHOWN_PATCHES = 64, 16
@@ -75,23 +75,26 @@ class Shortcut:
 
     def __init__(
         self,
-        estimates: Floats,
+        estimates: Features,
         cells: Ints,
         encode: Callable[[Ints], Floats],
-        heads: Callable[[Floats], HeadOutputs],
+        heads: Callable[[Features], HeadOutputs],
         manifest: Manifest,
+        add_rows: AddRows | None = None,
     ) -> None:
         assert manifest.screening
-        if not np.isfinite(estimates).all():
+        guess = heads(estimates)
+        if not np.isfinite(guess.feature_mean).all():
             raise NoShortcutError("the screener gave NaN")
         self._estimates, self._encode, self._heads = estimates, encode, heads
         self._manifest, self._screening = manifest, manifest.screening
         self._beside, self._rng = _neighbours(cells), np.random.default_rng(0)
-        guess = heads(estimates)
         self._guessed, self._scores = guess.patch_scores, guess.patch_scores.copy()
         best_rank = np.minimum(_ranks(guess.patch_scores.max(axis=1)), _ranks(guess.attention))
         self._order = np.argsort(best_rank, kind="stable")
-        self._features = np.empty_like(estimates)
+        self._add_rows = add_rows or HostRows()
+        self._found: list[Floats] = []
+        self._places = np.full(len(estimates), -1)  # of each patch's exact features, among all that were found
         # A patch is encoded because it was chosen, for its rank or a hot neighbour, or because it was sampled.
         self._chosen, self._sampled, self._hot = (np.zeros(len(estimates), bool) for _ in range(3))
 
@@ -101,7 +104,8 @@ class Shortcut:
 
     def _look_at(self, rows: Ints) -> None:
         if len(rows := np.sort(rows[~self._exact[rows]])):
-            self._features[rows] = found = self._encode(rows)
+            self._places[rows] = sum(map(len, self._found)) + np.arange(len(rows))
+            self._found.append(found := self._encode(rows))
             self._scores[rows] = scores = self._heads(found).patch_scores
             self._hot[rows] = self._manifest.task.has_negative & (scores.max(axis=1) >= HOT)
 
@@ -132,7 +136,8 @@ class Shortcut:
         return Audit(len(sample), int(missed.sum()), float(errors[sample].std(axis=0).max()))
 
     def _donors(self) -> Donors:
-        return Donors(self._estimates, self._features, self._order, self._sampled & ~self._chosen, self._exact)
+        found, sampled = np.concatenate(self._found), self._sampled & ~self._chosen
+        return Donors(self._estimates, found, self._places, self._order, sampled, self._add_rows)
 
     def _shown(self) -> HeadOutputs:
         """Once all that is hot or among the top patches is exact."""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from mil_engine.backends.base import HeadOutputs
+from mil_engine.backends.base import AddRows, Features, HeadOutputs
 from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.model.task import Calibration
 
@@ -23,33 +23,60 @@ LIKELY, SURE = 2.0, 4.0  # in standard errors
 ROWS_AT_ONCE = 128  # so that the sums stay in the processor's cache
 
 
-class Donors:
-    """The sampled patches, whose errors the others borrow. It fills in the rows of `features` that are not `exact`."""
+def _taken(table: Floats, rows: Ints) -> Floats:
+    taken = table[rows]
+    taken[rows < 0] = 0
+    return taken
 
-    def __init__(self, estimates: Floats, features: Floats, order: Ints, sampled: Mask, exact: Mask) -> None:
-        self._estimates, self._features = estimates, features
+
+class HostRows:
+    """An `AddRows` in main memory."""
+
+    def __init__(self) -> None:
+        self._sums = np.empty((0, 0), np.float32)
+
+    def __call__(self, first: Features, first_rows: Ints, second: Floats, second_rows: Ints) -> Floats:
+        if len(self._sums) < len(first_rows):
+            self._sums = np.empty((len(first_rows), second.shape[1]), np.float32)
+        sums = self._sums[: len(first_rows)]
+        for start in range(0, len(sums), ROWS_AT_ONCE):
+            some = slice(start, start + ROWS_AT_ONCE)
+            np.add(_taken(np.asarray(first), first_rows[some]), _taken(second, second_rows[some]), out=sums[some])
+        return sums
+
+
+class Donors:
+    """The sampled patches, whose errors the others borrow. `places` [N] are rows of `found`, or -1 if not encoded."""
+
+    def __init__(
+        self, estimates: Features, found: Floats, places: Ints, order: Ints, sampled: Mask, add_rows: AddRows
+    ) -> None:
+        self._estimates, self._found, self._places, self._add_rows = estimates, found, places, add_rows
         self._ranks = np.flatnonzero(sampled[order])
-        errors = features[order[self._ranks]] - estimates[order[self._ranks]]
+        donors = order[self._ranks]
+        guessed = add_rows(estimates, donors, found[:1], np.full(len(donors), -1))
+        errors = found[places[donors]] - np.asarray(guessed)
         self._errors = BORROWED * errors + (1 - BORROWED) * errors.mean(axis=0)
-        self._open_ranks = np.flatnonzero(~exact[order])
+        self._open_ranks = np.flatnonzero(places[order] < 0)
         self._open = order[self._open_ranks]
 
-    def _filled(self, errors: Floats, borrowed: Ints) -> Floats:
-        for start in range(0, len(self._open), ROWS_AT_ONCE):
-            some = slice(start, start + ROWS_AT_ONCE)
-            self._features[self._open[some]] = self._estimates[self._open[some]] + errors[borrowed[some]]
-        return self._features
+    def _filled(self, errors: Floats, borrowed: Ints) -> Features:
+        """The exact features where there are some, and elsewhere the estimate plus a borrowed error."""
+        added = self._places.copy()
+        added[self._open] = len(self._found) + borrowed
+        estimated = np.where(self._places < 0, np.arange(len(added)), -1)
+        return self._add_rows(self._estimates, estimated, np.concatenate([self._found, errors]), added)
 
-    def centred(self) -> Floats:
+    def centred(self) -> Features:
         """Each estimate, less the screener's mean error on this slide."""
         return self._filled(self._errors.mean(axis=0, keepdims=True), np.zeros_like(self._open))
 
-    def scattered(self, part: slice = slice(None)) -> Floats:
+    def scattered(self, part: slice = slice(None)) -> Features:
         ranks = self._ranks[part]
         near = np.searchsorted(ranks, self._open_ranks) + np.arange(len(self._open)) % NEAREST - NEAREST // 2
         return self._filled(self._errors[part], np.pad(np.arange(len(ranks)), NEAREST, "symmetric")[near + NEAREST])
 
-    def spread(self, heads: Callable[[Floats], HeadOutputs]) -> Floats:
+    def spread(self, heads: Callable[[Features], HeadOutputs]) -> Floats:
         """The standard error of the logits that comes from the choice of the sample."""
         by_part = [heads(self.scattered(slice(first, None, PARTS))).bag_logits[0] for first in range(PARTS)]
         return np.asarray(np.std(by_part, axis=0, ddof=1) / PARTS**0.5)

@@ -186,4 +186,4 @@ def extract(
         return Extracted(source.slide_id, "error", f"{source.path}: {reason}")
 
     absolute = [source.absolute() for source in sources]
-    yield from (extracted for _, extracted in spread(ray_address, start, absolute, give_up=give_up))
+    yield from (extracted for _, extracted in spread(ray_address, start, absolute, choice.device != "cpu", give_up))

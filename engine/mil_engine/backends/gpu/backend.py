@@ -1,16 +1,25 @@
 """Assembling a GPU backend from a runtime's networks."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-from mil_engine.backends.base import Backend, Runtime
+from mil_engine.backends.base import Backend, Heads, Runtime
 from mil_engine.backends.gpu.decoder_check import start_decoder
 from mil_engine.backends.gpu.device import Device, open_device
 from mil_engine.backends.gpu.encoder import GpuEncoder
 from mil_engine.backends.gpu.heads import GpuHeads
 from mil_engine.backends.gpu.network import Network
+from mil_engine.backends.gpu.tally import GpuTally
+from mil_engine.backends.ways import Closable
 from mil_engine.core.precision import Precision
 from mil_engine.model.bundle import HEAD, Bundle, encoder_file
 from mil_engine.model.screening import SCREENER
+from mil_engine.patching.texture import texture_px
+
+Part = TypeVar("Part", bound=Closable)
 
 
 def device_of(runtime: Runtime) -> Device:
@@ -21,24 +30,32 @@ def gpu_precisions(device: Device) -> list[Precision]:
     return ["fp16", "bf16", "fp32", "int8"] if device.capability >= (8, 0) else ["fp16", "fp32", "int8"]
 
 
+def _cpu_heads(bundle: Bundle) -> Heads:
+    from mil_engine.backends.ort import OrtHeads
+
+    return OrtHeads(bundle.file(HEAD))
+
+
 def gpu_backend(
     name: str, load: Callable[[Device, Bundle, str], Network], bundle: Bundle, runtime: Runtime, precision: Precision
 ) -> Backend:
     """`load` makes a network of one of the bundle's ONNX files."""
-    device, recipe = device_of(runtime), bundle.manifest.recipe
-    with device.current():
-        heads = GpuHeads(device, load(device, bundle, HEAD), bundle.manifest.task)
-        encoder = screener = None
+    device, recipe, screening = device_of(runtime), bundle.manifest.recipe, bundle.manifest.screening
+    with ExitStack() as loaded, device.current():  # a failure gives back what was loaded, for the next backend
+
+        def kept(part: Part) -> Part:
+            loaded.callback(part.close)
+            return part
+
+        heads = kept(GpuHeads(device, load(device, bundle, HEAD), bundle.manifest.task, partial(_cpu_heads, bundle)))
+        backend = Backend(name, device.name, precision, None, heads, add_rows=heads.add_rows)
         if recipe:
-            network = load(device, bundle, encoder_file(precision))
-            encoder = GpuEncoder(device, network, recipe, *start_decoder(device, runtime.decoder))
-        if recipe and (screening := bundle.manifest.screening) and runtime.screens(bundle):
-            coarse = recipe.model_copy(update={"patch_px": screening.px})
-            screener = GpuEncoder(device, load(device, bundle, SCREENER), coarse)
-
-    def close() -> None:
-        heads.close()
-        for each in filter(None, (encoder, screener)):
-            each.close()
-
-    return Backend(name, device.name, precision, encoder, heads, screener, close)
+            network, decoder = load(device, bundle, encoder_file(precision)), start_decoder(device, runtime.decoder)
+            encoder = kept(GpuEncoder(device, network, recipe.patch_px, recipe.width, *decoder))
+            tally = kept(GpuTally(device, texture_px(recipe.patch_um)))
+            tally.require_exact()
+            backend = replace(backend, encoder=encoder, tally=tally)
+        if recipe and screening and runtime.screens(bundle):
+            screener = kept(GpuEncoder(device, load(device, bundle, SCREENER), screening.px, recipe.width))
+            backend = replace(backend, screener=screener)
+        return replace(backend, close=loaded.pop_all().close)

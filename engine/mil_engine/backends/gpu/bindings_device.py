@@ -11,15 +11,29 @@ import numpy as np
 from cuda.bindings import driver
 from numpy.typing import NDArray
 
-from mil_engine.backends.gpu.device import Device, Event, Kernel, KernelArgument, Stream
+from mil_engine.backends.gpu.device import (
+    Device,
+    Event,
+    Kernel,
+    KernelArgument,
+    Stream,
+    lost,
+    require_card,
+    require_driver,
+)
 from mil_engine.core.errors import BackendError, OutOfDeviceMemoryError
 
 log = logging.getLogger(__name__)
+
+# After these, cuda.h says, the process must be started again.
+FATAL = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
     """The call's first result after its status, if it has one."""
     status, *results = function(*arguments)
+    if status in FATAL:
+        raise lost(f"{function.__name__} gave {status.name}")
     if status != driver.CUresult.CUDA_SUCCESS:
         out_of_memory = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
         raise (OutOfDeviceMemoryError if out_of_memory else BackendError)(f"{function.__name__} gave {status.name}")
@@ -28,10 +42,15 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
 
 class BindingsDevice(Device):
     def __init__(self, index: int) -> None:
+        cuda = driver.CUDA_VERSION // 1000
         try:
-            call(driver.cuInit, 0)
+            driver_cuda = call(driver.cuDriverGetVersion) // 1000
         except RuntimeError as error:
-            raise BackendError("no NVIDIA driver was found") from error
+            if "cuGetProcAddress" not in str(error):
+                raise BackendError("no NVIDIA driver was found") from error
+            driver_cuda = 11  # the bindings cannot even load it
+        require_driver(driver_cuda, cuda)
+        call(driver.cuInit, 0)
         if index >= (count := call(driver.cuDeviceGetCount)):
             raise BackendError(f"there is no GPU {index}; this machine has {count}, numbered from 0")
         handle, attribute = call(driver.cuDeviceGet, index), driver.CUdevice_attribute
@@ -41,10 +60,12 @@ class BindingsDevice(Device):
             call(driver.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle),
             call(driver.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle),
         )
+        require_card(self, cuda)
         self._context = call(driver.cuDevicePrimaryCtxRetain, handle)
+        super().__init__()
 
     @contextmanager
-    def current(self) -> Iterator[None]:
+    def _entered(self) -> Iterator[None]:
         call(driver.cuCtxPushCurrent, self._context)
         try:
             yield

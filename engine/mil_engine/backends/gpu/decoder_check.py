@@ -2,16 +2,19 @@
 
 import io
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import cycle, islice, product
 from typing import Literal, Protocol
 
 import numpy as np
 import simplejpeg
 from PIL import Image
 
-from mil_engine.backends.gpu.device import Buffer, Device, Stream
+from mil_engine.backends.gpu.device import Buffer, Device, DeviceArray, Stream
 from mil_engine.core.errors import BackendError, DamagedTileError
 from mil_engine.core.storage import cache_dir, digest, write_text
+from mil_engine.inputs.slides.base import Tiles
 from mil_engine.inputs.slides.jpeg import decode_jpeg
 
 log = logging.getLogger(__name__)
@@ -19,6 +22,8 @@ log = logging.getLogger(__name__)
 Route = Literal["cpu", "gpu", "both"]
 
 MAX_DIFFERENCE, MEAN_DIFFERENCE = 4, 0.5  # grey levels: two sound inverse DCTs differ this little
+BATCH_BYTES = 12 << 20  # 64 tiles of 256 px
+CHECKED_BATCHES = 4, 64  # above 50, nvJPEG moves its Huffman decoding from the CPU to the GPU
 
 
 class Decoder(Protocol):
@@ -36,54 +41,73 @@ def looks_whole(stream: bytes, width: int, height: int) -> bool:
     return found[:2] == (height, width) and found[2] in ("RGB", "YCbCr") and stream.rstrip(b"\0").endswith(b"\xff\xd9")
 
 
-def _decoded(
-    device: Device, decoder: Decoder, tiles: Sequence[bytes], size: tuple[int, int], stream: Stream
-) -> np.ndarray:
+def batch_of(tiles: Tiles) -> int:
+    return max(1, BATCH_BYTES // (tiles.width * tiles.height * 3))
+
+
+def decode_batch(
+    decoder: Decoder, tiles: Sequence[bytes], batch: int, address: int, size: tuple[int, int], stream: Stream
+) -> None:
+    """Decode `batch` tiles, repeating these if they are fewer: nvJPEG has other code for another number."""
+    addresses = [address + index * size[0] * size[1] * 3 for index in range(batch)]
+    decoder.decode(list(islice(cycle(tiles), batch)), addresses, size[0], stream)
+
+
+@contextmanager
+def _room(device: Device, batch: int, size: tuple[int, int], stream: Stream) -> Iterator[DeviceArray]:
     buffer = Buffer(device)
     try:
-        array = buffer.array(stream, (len(tiles), size[1], size[0], 3), np.uint8)
-        decoder.decode(
-            tiles, range(array.address, array.address + array.nbytes, size[0] * size[1] * 3), size[0], stream
-        )
-        return np.asarray(array)
+        yield buffer.array(stream, (batch, size[1], size[0], 3), np.uint8)
     finally:
         buffer.release()
 
 
 def colour_fault(
-    device: Device, decoder: Decoder, tiles: Sequence[bytes], size: tuple[int, int], stream: Stream
+    device: Device, decoder: Decoder, tiles: Sequence[bytes], batch: int, size: tuple[int, int], stream: Stream
 ) -> str:
-    """How the decoder's pixels differ from the CPU's; empty if they match."""
-    try:
-        expected = np.stack([decode_jpeg(tile, *size) for tile in tiles]).astype(np.int16)
-        difference = np.abs(expected - _decoded(device, decoder, tiles, size, stream))
-    except (BackendError, DamagedTileError) as error:
-        return str(error)
-    if difference.max() > MAX_DIFFERENCE or difference.mean() > MEAN_DIFFERENCE:
-        return f"its pixels differ from the CPU's by up to {difference.max()}"
+    """How the decoder's pixels differ from the CPU's, in a batch of that many; empty if they match."""
+    with _room(device, batch, size, stream) as room:
+        try:
+            expected = [decode_jpeg(tile, *size).astype(np.int16) for tile in tiles]
+            decode_batch(decoder, tiles, batch, room.address, size, stream)
+        except (BackendError, DamagedTileError) as error:
+            return str(error)
+        for found, pixels in zip(np.asarray(room), cycle(expected)):
+            if (difference := np.abs(pixels - found)).max() > MAX_DIFFERENCE or difference.mean() > MEAN_DIFFERENCE:
+                return f"its pixels differ from the CPU's by up to {difference.max()}"
     return ""
+
+
+def _damaged(sound: bytes, side: int, rng: np.random.Generator) -> Iterator[tuple[bytes, DamagedTileError]]:
+    """Cut off, zeroed and garbled copies, with the CPU's complaint."""
+    for at in rng.integers(1000, len(sound) - 400, 8).tolist():
+        noise = rng.integers(0, 255, 200, np.uint8).tobytes()
+        for middle, resume in ((b"", -2), (bytes(200), at + 200), (noise, at + 200)):
+            try:
+                decode_jpeg(tile := sound[:at] + middle + sound[resume:], side, side)
+            except DamagedTileError as damage:
+                yield tile, damage
 
 
 def damage_fault(device: Device, decoder: Decoder, stream: Stream) -> str:
     """Damage that the CPU's decoder reports and this one lets through; empty if there is none."""
     side, rng = 240, np.random.default_rng(0)
     picture = Image.fromarray(rng.integers(0, 256, (60, 60, 3), np.uint8)).resize((side, side))
-    for as_rgb in (True, False):
+    for as_rgb, batch in product((True, False), CHECKED_BATCHES):
         saved = io.BytesIO()
         picture.save(saved, "JPEG", keep_rgb=as_rgb)
         sound = saved.getvalue()
-        for at in rng.integers(1000, len(sound) - 400, 8).tolist():
-            noise = rng.integers(0, 255, 200, np.uint8).tobytes()
-            for middle, resume in ((b"", -2), (bytes(200), at + 200), (noise, at + 200)):
-                tile = sound[:at] + middle + sound[resume:]
-                try:
-                    decode_jpeg(tile, side, side)
-                except DamagedTileError as damage:
-                    try:
-                        _decoded(device, decoder, [sound, tile], (side, side), stream)
-                    except BackendError:
-                        continue
-                    return f"it decodes a damaged tile without complaint ({damage})"
+        with _room(device, batch, (side, side), stream) as room:
+            for tile, damage in _damaged(sound, side, rng):
+                tiles = [sound] * batch
+                try:  # a refusal means nothing from a decoder that also refuses what is sound
+                    decode_batch(decoder, tiles, batch, room.address, (side, side), stream)
+                except BackendError as error:
+                    return f"it refuses sound tiles ({error})"
+                tiles[rng.integers(batch)] = tile
+                with suppress(BackendError):
+                    decode_batch(decoder, tiles, batch, room.address, (side, side), stream)
+                    return f"it decodes a damaged tile among {batch} without complaint ({damage})"
     return ""
 
 

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -12,12 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mil_engine.core.arrays import Floats
-from mil_engine.core.errors import BackendError, install_hint
+from mil_engine.core.errors import BackendError, DeviceLostError, install_hint
 from mil_engine.core.machine import AskedDevice
 
 Event = Any
 Kernel = Any
 KernelArgument = np.uint64 | np.int32
+
+OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
+OLDEST_CARD = {12: ("Maxwell", (5, 0)), 13: ("Turing", (7, 5))}
+
+
+def lost(cause: str) -> DeviceLostError:
+    return DeviceLostError(
+        f"the GPU failed ({cause}); start again and, if it recurs, try another --backend or --device"
+    )
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,8 @@ class Stream:
 
 
 class Device(ABC):
-    """One GPU's primary context. Call everything inside `current()`. Failures raise `BackendError`.
+    """One GPU's primary context. Call everything inside `current()`. Failures raise `BackendError`,
+    or `DeviceLostError` once the context is dead.
 
     Whatever takes a stream only queues work: host arrays must stay unchanged until an event says it is done.
     """
@@ -37,8 +47,29 @@ class Device(ABC):
     name: str
     capability: tuple[int, int]
 
+    def __init__(self) -> None:
+        """Call it last, once the context exists."""
+        with self._entered():
+            self._idle_stream = self.stream()
+
     @abstractmethod
-    def current(self) -> AbstractContextManager[None]: ...
+    def _entered(self) -> AbstractContextManager[None]: ...
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Each library words a dead context in its own way, so after any failure the driver is asked."""
+        try:
+            with self._entered():
+                yield
+        except DeviceLostError:
+            raise
+        except Exception:
+            try:
+                with self._entered():
+                    self.await_stream(self._idle_stream)
+            except BackendError as error:
+                raise lost(str(error)) from error
+            raise
 
     @abstractmethod
     def free_memory(self) -> int: ...
@@ -96,6 +127,23 @@ class Device(ABC):
     def capture(self, stream: Stream, work: Callable[[], None]) -> Callable[[], None]:
         """A function that queues what `work` queues: as a CUDA graph where that is possible."""
         return work
+
+
+def kernel_arguments(addresses: Iterable[int], numbers: Iterable[int]) -> list[KernelArgument]:
+    """Each of our kernels takes pointers, and then ints."""
+    return [*map(np.uint64, addresses), *map(np.int32, numbers)]
+
+
+def require_driver(driver_cuda: int, cuda: int) -> None:
+    """Each is a major version: the newest CUDA that the driver runs, and the one that our libraries are built for."""
+    if driver_cuda < cuda:
+        raise BackendError(f"the NVIDIA driver is too old for CUDA {cuda}; install {OLDEST_DRIVER[cuda]} or later")
+
+
+def require_card(device: Device, cuda: int) -> None:
+    generation, capability = OLDEST_CARD[cuda]
+    if device.capability < capability:
+        raise BackendError(f"{device.name} is too old for CUDA {cuda}, which needs a {generation} card or later")
 
 
 def open_device(index: AskedDevice, api: str) -> Device:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +13,7 @@ from mil_engine.backends.gpu.device import Buffer, Device, DeviceArray, Event
 from mil_engine.backends.gpu.feed import TileFeed
 from mil_engine.backends.gpu.gather import Gather
 from mil_engine.backends.gpu.network import MAX_BATCH, Network
-from mil_engine.core.errors import OutOfDeviceMemoryError
-from mil_engine.model.recipe import Recipe
+from mil_engine.core.errors import DeviceLostError, OutOfDeviceMemoryError
 from mil_engine.patching.patches import Patches
 
 log = logging.getLogger(__name__)
@@ -42,18 +42,25 @@ def batch_for(free_bytes: int, patch_px: int) -> int:
 
 
 class GpuEncoder(Encoder):
-    """Create it inside `device.current()`."""
+    """Patches of `px` to `width` features each. Create it inside `device.current()`."""
 
     def __init__(
-        self, device: Device, network: Network, recipe: Recipe, decoder: Decoder | None = None, route: Route = "cpu"
+        self,
+        device: Device,
+        network: Network,
+        px: int,
+        width: int,
+        decoder: Decoder | None = None,
+        route: Route = "cpu",
     ) -> None:
-        self.device, self.network, self.recipe = device, network, recipe
+        self.device, self.network, self._px, self._width = device, network, px, width
         self.feed, self.gather = TileFeed(device, decoder, route), Gather(device)
-        self.batch_size = batch_for(device.free_memory(), recipe.patch_px)
+        self.batch_size = min(network.max_rows, batch_for(device.free_memory(), px))
         self._features = Buffer(device)
         self._lanes = [Lane(Buffer(device), Buffer(device), *(device.event() for _ in range(3))) for _ in range(LANES)]
 
     def encode(self, patches: Patches, progress: Progress = no_progress) -> DeviceArray:
+        usual = self.batch_size
         with self.device.current():
             while True:
                 try:
@@ -61,6 +68,7 @@ class GpuEncoder(Encoder):
                 except OutOfDeviceMemoryError as error:
                     self._release()
                     if self.batch_size == 1:
+                        self.batch_size = usual  # smaller ones did not help
                         raise OutOfDeviceMemoryError(
                             f"{self.device.name} is out of memory; stop its other work"
                         ) from error
@@ -69,17 +77,17 @@ class GpuEncoder(Encoder):
 
     def _bind(self) -> None:
         """Every run is of a full batch, whose rows past a slide's last patch are ignored: one shape, one graph."""
-        stream, size = self.network.stream, self.recipe.patch_px
+        stream, size = self.network.stream, self._px
         for number, lane in enumerate(self._lanes):
             if lane.run is None:
                 inputs = {ENCODER_INPUT: lane.patches.array(stream, (self.batch_size, size, size, 3), np.uint8)}
-                outputs = {ENCODER_OUTPUT: lane.features.array(stream, (self.batch_size, self.recipe.width))}
+                outputs = {ENCODER_OUTPUT: lane.features.array(stream, (self.batch_size, self._width))}
                 lane.run = self.network.bind(inputs, outputs, number, repeated=True)
 
     def _encode(self, patches: Patches, progress: Progress) -> DeviceArray:
         device, feed, gather, compute = self.device, self.feed, self.gather, self.network.stream
         self._bind()
-        features = self._features.array(compute, (len(patches), self.recipe.width))
+        features = self._features.array(compute, (len(patches), self._width))
         row_bytes = features.nbytes // len(patches)
         starts = np.arange(0, len(patches), self.batch_size)
         numbers = patches.plan.of_patch.reshape(len(patches), -1)
@@ -134,7 +142,7 @@ class GpuEncoder(Encoder):
             lane.run = None
 
     def close(self) -> None:
-        with self.device.current():
+        with suppress(DeviceLostError), self.device.current():
             self._release()
             if self.feed.decoder:
                 self.feed.decoder.close()

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from mil_engine.backends.gpu.device import Buffer, Device
-from mil_engine.backends.gpu.nvrtc import compile_kernels
+from mil_engine.backends.gpu.device import Buffer, Device, kernel_arguments
+from mil_engine.backends.gpu.nvrtc import load_kernel
 from mil_engine.patching.patches import Patches
 
 FRACTION_BITS = 22
@@ -40,7 +40,7 @@ def filter_table(side: int, size: int, resample: str) -> NDArray[np.int32]:
 class Gather:
     def __init__(self, device: Device) -> None:
         self.device, self.stream = device, device.stream()
-        self._kernel = device.kernel(compile_kernels(device.capability), "gather_patches")
+        self._kernel = load_kernel(device, "gather_patches")
         self._places, self._filter, self._curves = (Buffer(device) for _ in range(3))
 
     def begin(self, patches: Patches, slots: int) -> None:
@@ -52,13 +52,13 @@ class Gather:
         self._filter.fill(table, self.stream)
         self._curves.fill(UNCHANGED if patches.curves is None else patches.curves, self.stream)
         self._place_bytes, self._size = places[0].nbytes, patches.size
-        self._sizes = [np.int32(n) for n in (patches.size, table.shape[1] - 2, *tile, *of_patch.shape[:0:-1])]
+        self._sizes = patches.size, table.shape[1] - 2, *tile, *of_patch.shape[:0:-1]
 
     def queue(self, out: int, tiles: int, batch: range) -> None:
         places = self._places.address + batch.start * self._place_bytes
         addresses = out, tiles, places, self._filter.address, self._curves.address
         blocks = math.ceil(self._size**2 / THREADS), len(batch)
-        self.device.launch(self._kernel, blocks, THREADS, [*map(np.uint64, addresses), *self._sizes], self.stream)
+        self.device.launch(self._kernel, blocks, THREADS, kernel_arguments(addresses, self._sizes), self.stream)
 
     def release(self) -> None:
         for table in (self._places, self._filter, self._curves):

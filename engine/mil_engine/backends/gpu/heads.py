@@ -1,44 +1,91 @@
-"""The heads on the GPU, reading the encoder's features where they lie."""
+"""The heads on the GPU, reading the encoder's or the screener's features where they lie."""
 
+import logging
 import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 
 import numpy as np
 
-from mil_engine.backends.base import HEAD_INPUT, HEAD_OUTPUTS, Features, HeadOutputs
-from mil_engine.backends.gpu.device import Buffer, Device, DeviceArray
+from mil_engine.backends.base import HEAD_INPUT, HEAD_OUTPUTS, Features, HeadOutputs, Heads
+from mil_engine.backends.gpu.device import Buffer, Device, DeviceArray, Kernel, kernel_arguments
 from mil_engine.backends.gpu.gather import THREADS
 from mil_engine.backends.gpu.network import Network
-from mil_engine.backends.gpu.nvrtc import compile_kernels
+from mil_engine.backends.gpu.nvrtc import load_kernel
+from mil_engine.core.arrays import Floats, Ints
+from mil_engine.core.errors import DeviceLostError, OutOfDeviceMemoryError
 from mil_engine.model.task import Task
 
-PARTIAL_SUMS = 64
+log = logging.getLogger(__name__)
+
+ROW_GROUPS = 64  # that a kernel works on side by side
 
 
 class GpuHeads:
-    """Create it inside `device.current()`."""
+    """Create it inside `device.current()`. `on_cpu` loads the same heads, for a bag that the card cannot hold."""
 
-    def __init__(self, device: Device, network: Network, task: Task) -> None:
-        self.device, self.network, self.task = device, network, task
-        self._sum = device.kernel(compile_kernels(device.capability), "sum_features")
-        self._input, self._sums, *self._outputs = (Buffer(device) for _ in range(2 + len(HEAD_OUTPUTS)))
+    def __init__(self, device: Device, network: Network, task: Task, on_cpu: Callable[[], Heads]) -> None:
+        self.device, self.network, self.task, self._on_cpu = device, network, task, cache(on_cpu)
+        self._sum, self._add = load_kernel(device, "sum_features"), load_kernel(device, "add_rows")
+        self._buffers = [Buffer(device) for _ in range(5 + len(HEAD_OUTPUTS))]
+        self._added, self._table, self._rows, self._input, self._sums, *self._outputs = self._buffers
+        self._max_rows, self._held, self._last_on_cpu = network.max_rows, 0, 0
+
+    def _placed(self, features: Features) -> DeviceArray:
+        if isinstance(features, DeviceArray):
+            return features
+        return self._input.fill(np.asarray(features), self.network.stream)
+
+    def _launch(self, kernel: Kernel, arrays: Sequence[DeviceArray], count: int, width: int) -> None:
+        arguments = kernel_arguments((array.address for array in arrays), (count, width))
+        self.device.launch(kernel, (math.ceil(width / THREADS), ROW_GROUPS), THREADS, arguments, self.network.stream)
+
+    def _run(self, features: Features) -> HeadOutputs:
+        stream, rows = self.network.stream, self._placed(features)
+        count, width = rows.shape
+        shapes = (1, len(self.task.classes)), (count, len(self.task.scored)), (count,)
+        outputs = [buffer.array(stream, shape) for buffer, shape in zip(self._outputs, shapes, strict=True)]
+        sums = self._sums.array(stream, (ROW_GROUPS, width))
+        free = self.device.free_memory()
+        self.network.bind({HEAD_INPUT: rows}, dict(zip(HEAD_OUTPUTS, outputs, strict=True)))()
+        self._launch(self._sum, (sums, rows), count, width)
+        logits, scores, attention = map(np.asarray, outputs)
+        self._held += free - (left := self.device.free_memory())
+        if self._held > left:  # the next slide's encoder needs the room
+            self._release()
+        return HeadOutputs(logits, scores, attention, np.asarray(sums).sum(axis=0) / count)
 
     def run(self, features: Features) -> HeadOutputs:
+        with self.device.current():
+            if len(features) <= self._max_rows:
+                try:
+                    return self._run(features)
+                except OutOfDeviceMemoryError:
+                    self._release()
+                    self._max_rows = len(features) - 1
+        if len(features) != self._last_on_cpu:
+            self._last_on_cpu = len(features)
+            log.warning(
+                "%s has no room for the heads on %d patches, so the CPU runs them", self.device.name, len(features)
+            )
+        return self._on_cpu().run(features)
+
+    def add_rows(self, first: Features, first_rows: Ints, second: Floats, second_rows: Ints) -> DeviceArray:
         stream = self.network.stream
         with self.device.current():
-            rows = features if isinstance(features, DeviceArray) else self._input.fill(np.asarray(features), stream)
-            count, width = rows.shape
-            shapes = (1, len(self.task.classes)), (count, len(self.task.scored)), (count,)
-            outputs = [buffer.array(stream, shape) for buffer, shape in zip(self._outputs, shapes, strict=True)]
-            sums = self._sums.array(stream, (PARTIAL_SUMS, width))
-            self.network.bind({HEAD_INPUT: rows}, dict(zip(HEAD_OUTPUTS, outputs, strict=True)))()
-            arguments = np.uint64(sums.address), np.uint64(rows.address), np.int32(count), np.int32(width)
-            self.device.launch(self._sum, (math.ceil(width / THREADS), PARTIAL_SUMS), THREADS, arguments, stream)
-            logits, scores, attention = map(np.asarray, outputs)
-            return HeadOutputs(logits, scores, attention, np.asarray(sums).sum(axis=0) / count)
+            rows = self._rows.fill(np.c_[first_rows, second_rows].astype(np.int32), stream)
+            added = self._added.array(stream, (len(first_rows), second.shape[1]))
+            self._launch(self._add, (added, self._placed(first), self._table.fill(second, stream), rows), *added.shape)
+            return added
+
+    def _release(self) -> None:
+        self.device.await_stream(self.network.stream)
+        self.network.release()
+        self._held = 0
 
     def close(self) -> None:
-        with self.device.current():
-            self.device.await_stream(self.network.stream)
-            self.network.release()
-            for buffer in (self._input, self._sums, *self._outputs):
+        with suppress(DeviceLostError), self.device.current():
+            self._release()
+            for buffer in self._buffers:
                 buffer.release()

@@ -1,4 +1,4 @@
-// Neither kernel uses shared memory or barriers, so the tests can run this same source on the host.
+// No kernel uses shared memory or barriers, so the tests can run this same source on the host.
 
 // Pillow's fixed point: weights have 22 fractional bits, and each pass rounds to 8 bits.
 #define FRACTION_BITS 22
@@ -7,6 +7,11 @@
 __device__ inline int to_byte(int sum) {
     int value = sum >> FRACTION_BITS;
     return value < 0 ? 0 : (value > 255 ? 255 : value);
+}
+
+__device__ inline int bend(const unsigned char* value, int stride) {
+    int curvature = value[stride] + value[-stride] - 2 * value[0];
+    return curvature < 0 ? -curvature : curvature;
 }
 
 // Cuts patches out of decoded tiles and resamples them, to the same bytes as Pillow's two passes.
@@ -54,4 +59,50 @@ extern "C" __global__ void sum_features(
     float sum = 0;
     for (long long patch = blockIdx.y; patch < patches; patch += gridDim.y) sum += features[patch * width + feature];
     out[blockIdx.y * width + feature] = sum;
+}
+
+// The whole numbers of patching/texture.py's tally_blocks. One thread takes one block; blockIdx.y is the patch.
+extern "C" __global__ void tally_blocks(
+    float* out,                    // [patches, width]: 8 tallies for each block and then, if there is room, the picture
+    const unsigned char* patches,  // [patches, size, size, 3]
+    int width, int size, int blocks, int fine_step, int broad_step
+) {
+    const unsigned char* picture = patches + (long long)blockIdx.y * size * size * 3;
+    float* row = out + (long long)blockIdx.y * width;
+    unsigned char* kept = width > 8 * blocks * blocks ? (unsigned char*)(row + 8 * blocks * blocks) : 0;
+    int side = size / blocks, top = threadIdx.x / blocks * side, left = threadIdx.x % blocks * side;
+    int tallies[8] = {0, 0, 0, 0, 0, 0, 0, 0};
+    for (int y = top; y < top + side; ++y) {
+        for (int x = left; x < left + side; ++x) {
+            int at = (y * size + x) * 3;
+            for (int c = 0; c < 3; ++c) {
+                int value = picture[at + c];
+                tallies[c] += value;
+                if (value > tallies[3 + c]) tallies[3 + c] = value;
+                if (kept) kept[at + c] = value;
+            }
+            for (int broad = 0; broad < 2; ++broad) {
+                int step = broad ? broad_step : fine_step;
+                if (y >= step && y < size - step) tallies[6 + broad] += bend(picture + at + 1, 3 * step * size);
+                if (x >= step && x < size - step) tallies[6 + broad] += bend(picture + at + 1, 3 * step);
+            }
+        }
+    }
+    for (int each = 0; each < 8; ++each) row[8 * threadIdx.x + each] = tallies[each];
+}
+
+// first[rows[n][0]] + second[rows[n][1]], where row -1 is zeros. blockIdx.y takes every gridDim.y-th n.
+extern "C" __global__ void add_rows(
+    float* out,  // [count, width]
+    const float* first, const float* second,
+    const int* rows,  // [count, 2]
+    int count, int width
+) {
+    int feature = blockIdx.x * blockDim.x + threadIdx.x;
+    if (feature >= width) return;
+    for (long long n = blockIdx.y; n < count; n += gridDim.y) {
+        long long one = rows[2 * n], other = rows[2 * n + 1];
+        out[n * width + feature] =
+            (one < 0 ? 0 : first[one * width + feature]) + (other < 0 ? 0 : second[other * width + feature]);
+    }
 }

@@ -12,6 +12,8 @@ Arrays = Mapping[str, DeviceArray]
 
 class Network(Protocol):
     stream: Stream
+    max_rows: int
+    """Of its input."""
 
     def bind(self, inputs: Arrays, outputs: Arrays, lane: int = 0, repeated: bool = False) -> Callable[[], None]:
         """A function that queues one run on `stream`. It replaces the lane's earlier one, whose runs are over.

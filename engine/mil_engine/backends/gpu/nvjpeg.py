@@ -52,6 +52,7 @@ class NvJpeg:
 
     def __init__(self, device: Device) -> None:
         self._device, self._handle, self._state = device, c_void_p(), c_void_p()
+        self._ready_for: tuple[int, int] | None = None
         flags = FLAGS_BITSTREAM_STRICT | FLAGS_UPSAMPLING_WITH_INTERPOLATION
         try:
             _call("nvjpegCreateEx", BACKEND_HARDWARE, None, None, flags, byref(self._handle))
@@ -68,11 +69,14 @@ class NvJpeg:
         for image, address in zip(images, addresses, strict=True):
             image.channel[0], image.pitch[0] = address, 3 * width
         data, lengths = (c_char_p * count)(*streams), (c_size_t * count)(*map(len, streams))
-        _call("nvjpegDecodeBatchedInitialize", self._handle, self._state, count, 1, output)
+        if self._ready_for != (count, output):
+            _call("nvjpegDecodeBatchedInitialize", self._handle, self._state, count, 1, output)
+        self._ready_for = None  # a failed batch needs that call again
         try:
             _call("nvjpegDecodeBatched", self._handle, self._state, data, lengths, images, stream.handle)
         finally:
             self._device.await_stream(stream)
+        self._ready_for = count, output
 
     def close(self) -> None:
         _call("nvjpegJpegStateDestroy", self._state)

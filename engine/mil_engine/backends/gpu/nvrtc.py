@@ -4,6 +4,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from mil_engine.backends.gpu.device import Device, Kernel
 from mil_engine.core.errors import BackendError, first_line, install_hint
 
 SOURCE = files("mil_engine.backends.gpu").joinpath("kernels.cu")
@@ -36,3 +37,7 @@ def compile_kernels(capability: tuple[int, int]) -> bytes:
         return bytes(cubin)
     finally:
         _result(*nvrtc.nvrtcDestroyProgram(program))
+
+
+def load_kernel(device: Device, name: str) -> Kernel:
+    return device.kernel(compile_kernels(device.capability), name)

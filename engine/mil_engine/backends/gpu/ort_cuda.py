@@ -1,7 +1,9 @@
 """The `cuda` backend: ONNX Runtime's CUDA provider, bound to our buffers and our stream."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from mil_engine.backends.base import Backend, Runtime
@@ -9,6 +11,7 @@ from mil_engine.backends.gpu.backend import device_of, gpu_backend, gpu_precisio
 from mil_engine.backends.gpu.device import Device, Stream
 from mil_engine.backends.gpu.network import Arrays
 from mil_engine.backends.ort import onnxruntime, session_options
+from mil_engine.core import limits
 from mil_engine.core.errors import BackendError, OutOfDeviceMemoryError, first_line, install_hint
 from mil_engine.core.precision import Precision
 from mil_engine.model.bundle import Bundle
@@ -19,20 +22,24 @@ PROVIDER = "CUDAExecutionProvider"
 class OrtNetwork:
     """`memory` is the kind of device on which the session finds the arrays."""
 
-    def __init__(self, session: Any, stream: Stream, memory: str = "cuda") -> None:
-        self._session, self.stream, self._memory = session, stream, memory
+    max_rows = limits.PATCHES
+
+    def __init__(self, open_session: Callable[[], Any], stream: Stream, memory: str = "cuda") -> None:
+        self._open_session, self.stream, self._memory = open_session, stream, memory
+        self._session = open_session()
         self._options = onnxruntime.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def bind(self, inputs: Arrays, outputs: Arrays, lane: int = 0, repeated: bool = False) -> Callable[[], None]:
-        binding = self._session.io_binding()
+        session = self._session = self._session or self._open_session()
+        binding = session.io_binding()
         for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
             for name, array in arrays.items():
                 bind(name, self._memory, array.device.index, array.dtype, array.shape, array.address)
 
         def run() -> None:
             try:
-                self._session.run_with_iobinding(binding, self._options)
+                session.run_with_iobinding(binding, self._options)
             except Exception as error:  # its error classes share no base
                 out_of_memory = any(
                     sign in str(error) for sign in ("Failed to allocate", "out of memory", "ALLOC_FAILED")
@@ -43,11 +50,10 @@ class OrtNetwork:
         return run
 
     def release(self) -> None:
-        """Its arena keeps what it has, and reuses that for the smaller batch."""
+        self._session = None  # nothing less empties its arena
 
 
-def load_network(device: Device, bundle: Bundle, source: str) -> OrtNetwork:
-    stream, model = device.stream(), bundle.file(source)
+def _session(device: Device, stream: Stream, model: Path) -> Any:
     settings = {
         "device_id": device.index,
         "user_compute_stream": str(stream.handle),
@@ -59,10 +65,15 @@ def load_network(device: Device, bundle: Bundle, source: str) -> OrtNetwork:
         onnxruntime.preload_dlls()
         session = onnxruntime.InferenceSession(model, session_options(1), [(PROVIDER, settings)], enable_fallback=0)
     except Exception as error:
-        raise BackendError(f"ONNX Runtime cannot load {source} on the GPU: {first_line(error)}") from error
+        raise BackendError(f"ONNX Runtime cannot load {model.name} on the GPU: {first_line(error)}") from error
     if PROVIDER not in session.get_providers():  # it falls back to the CPU without raising
         raise BackendError(f"ONNX Runtime could not start CUDA 13 and cuDNN 9; {install_hint('gpu')}")
-    return OrtNetwork(session, stream)
+    return session
+
+
+def load_network(device: Device, bundle: Bundle, source: str) -> OrtNetwork:
+    stream = device.stream()
+    return OrtNetwork(partial(_session, device, stream, bundle.file(source)), stream)
 
 
 def require_provider() -> None:

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pycuda import driver
 
-from mil_engine.backends.gpu.device import Device, Event, Kernel, KernelArgument, Stream
+from mil_engine.backends.gpu.device import Device, Event, Kernel, KernelArgument, Stream, require_card, require_driver
 from mil_engine.core.errors import BackendError, OutOfDeviceMemoryError, first_line
+
+CUDA = 13  # of the NVRTC that its extra installs
 
 
 @contextmanager
@@ -26,21 +28,24 @@ def _checked() -> Iterator[None]:
 class PycudaDevice(Device):
     def __init__(self, index: int) -> None:
         with _checked():
+            require_driver(driver.get_driver_version() // 1000, CUDA)
             driver.init()
             if index >= (count := driver.Device.count()):
                 raise BackendError(f"there is no GPU {index}; this machine has {count}, numbered from 0")
             handle = driver.Device(index)
             self.index, self.name, self.capability = index, handle.name(), handle.compute_capability()
+            require_card(self, CUDA)
             self._context = handle.retain_primary_context()
         self._allocations: dict[int, Any] = {}
         self._kept: list[Any] = []  # pycuda would destroy these on collection, from a thread without the context
+        super().__init__()
 
     def _keep(self, handle: Any) -> Any:
         self._kept.append(handle)
         return handle
 
     @contextmanager
-    def current(self) -> Iterator[None]:
+    def _entered(self) -> Iterator[None]:
         with _checked():
             self._context.push()
             try:

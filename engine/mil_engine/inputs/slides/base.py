@@ -8,7 +8,7 @@ from PIL import Image
 
 from mil_engine.core import limits
 from mil_engine.core.arrays import Ints, Pixels
-from mil_engine.core.errors import InputError
+from mil_engine.core.errors import DamagedTileError, InputError
 from mil_engine.inputs.slides.levels import Level
 
 GLASS = 255
@@ -50,6 +50,19 @@ class Tiles(ABC):
         if pixels is not None:
             tile[: pixels.shape[0], : pixels.shape[1]] = pixels
         return tile
+
+    def read_into(self, places: Ints, out: Pixels) -> dict[int, str]:
+        """Fill `out` with the tiles at `places` [T, 2]. Returns the decoder's complaint for each that is damaged."""
+        complaints = {}
+        for index, (column, row) in enumerate(places.tolist()):
+            try:
+                self.fill(column, row, out[index])
+            except DamagedTileError as error:
+                complaints[index] = str(error)
+        return complaints
+
+    def fill(self, column: int, row: int, out: Pixels) -> None:
+        out[...] = self.read(column, row)
 
     @abstractmethod
     def decode(self, column: int, row: int) -> Pixels:

@@ -1,5 +1,6 @@
 """JPEG tiles: making a stored stream complete, and decoding it strictly."""
 
+import numpy as np
 import simplejpeg
 
 from mil_engine.core.arrays import Pixels
@@ -21,13 +22,16 @@ def without_jfif(stream: bytes) -> bytes:
     return START + stream[4 + int.from_bytes(stream[4:6]) :] if has_marker else stream
 
 
-def decode_jpeg(stream: bytes, width: int, height: int) -> Pixels:
-    """Decode a tile of known size. A decoder warning is an error, since it means invented pixels."""
+def decode_into(stream: bytes, out: Pixels) -> Pixels:
+    """Decode a tile of `out`'s size. A decoder warning is an error, since it means invented pixels."""
     try:
-        found = simplejpeg.decode_jpeg_header(stream)[:2]
-        if found != (height, width):
-            raise DamagedTileError(f"a {width} x {height} px tile holds {found[1]} x {found[0]}")
-        pixels: Pixels = simplejpeg.decode_jpeg(stream, "RGB", strict=True)
-    except (ValueError, KeyError) as error:
+        found = simplejpeg.decode_jpeg(stream, "RGB", buffer=out, strict=True).shape
+    except (ValueError, KeyError) as error:  # also for a tile too large for `out`
         raise DamagedTileError(str(error)) from error
-    return pixels
+    if found != out.shape:
+        raise DamagedTileError(f"a {out.shape[1]} x {out.shape[0]} px tile holds {found[1]} x {found[0]}")
+    return out
+
+
+def decode_jpeg(stream: bytes, width: int, height: int) -> Pixels:
+    return decode_into(stream, np.empty((height, width, 3), np.uint8))

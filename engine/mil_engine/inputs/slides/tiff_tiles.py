@@ -1,5 +1,6 @@
 """The fast reader: a TIFF's compressed tiles, read straight from the file."""
 
+import os
 import threading
 
 import numpy as np
@@ -11,8 +12,10 @@ from mil_engine.core import limits
 from mil_engine.core.arrays import Pixels
 from mil_engine.core.errors import DamagedTileError, InputError, first_line
 from mil_engine.inputs.slides.base import NOT_RGB, Tiles, on_glass
-from mil_engine.inputs.slides.jpeg import decode_jpeg, stream_head
+from mil_engine.inputs.slides.jpeg import decode_into, decode_jpeg, stream_head
 from mil_engine.inputs.slides.levels import Level
+
+READS_AT_OFFSET = hasattr(os, "pread")  # Windows cannot, so there threads take turns
 
 Picture = tuple[tifffile.TiffPage, ...]
 """One page, or a page each for red, green and blue."""
@@ -44,19 +47,32 @@ class TiffTiles(Tiles):
         self.byte_counts = np.reshape(page.databytecounts[:count], (self.rows, self.columns))
         is_rgb = page.photometric == PHOTOMETRIC.RGB and len(self._parts) == 1
         self._heads = [stream_head(each.jpegtables, is_rgb) for each, _ in self._parts]
+        self._is_jpeg = page.compression == COMPRESSION.JPEG and page.is_tiled and len(self._parts) == 1
+        self._file = page.parent.filehandle
+        self._file_size = self._file.size
 
     def _stored(self, part: int, column: int, row: int) -> bytes:
         page, first = self._parts[part]
-        index, file = first + row * self.columns + column, page.parent.filehandle
+        index = first + row * self.columns + column
+        offset, size = page.dataoffsets[index], page.databytecounts[index]
+        if offset + size > self._file_size:  # the decoder will say that it is cut off
+            offset, size = min(offset, self._file_size), max(0, self._file_size - offset)
+        if READS_AT_OFFSET:
+            return os.pread(self._file.fileno(), size, offset)
         with self._lock:
-            file.seek(page.dataoffsets[index])
-            return file.read(page.databytecounts[index])
+            self._file.seek(offset)
+            return self._file.read(size)
 
     def jpeg(self, column: int, row: int) -> bytes | None:
-        page = self._page
-        if page.compression != COMPRESSION.JPEG or not page.is_tiled or len(self._parts) > 1:
+        if not (self._is_jpeg and self.is_stored(column, row)):
             return None
-        return self._heads[0] + self._stored(0, column, row)[2:] if self.is_stored(column, row) else None
+        return self._heads[0] + memoryview(self._stored(0, column, row))[2:]
+
+    def fill(self, column: int, row: int, out: Pixels) -> None:
+        if stream := self.jpeg(column, row):
+            decode_into(stream, out)
+        else:
+            super().fill(column, row, out)
 
     def _samples(self, part: int, column: int, row: int) -> Pixels:
         (page, first), data = self._parts[part], self._stored(part, column, row)
