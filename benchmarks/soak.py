@@ -97,7 +97,7 @@ def run(model, folder, slides, kills, seed):
                 watcher.terminate()
             statuses = [watcher.wait() for watcher in watchers]
 
-    with (out / "results.csv").open(newline="") as file:
+    with (out / "results.csv").open(newline="", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     stored, bad = table.results(), [each for each in alone if each.status != "ok"]
     faults = [f"exit status {status}" for status in statuses if status]

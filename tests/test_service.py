@@ -1,25 +1,27 @@
-"""The watch folder, the HTTP service, and the pages in a browser."""
+"""The watch folder and the HTTP service."""
 
 import re
 import shutil
 import signal
 import subprocess
+import sys
 import threading
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
 
 import httpx2
 import pytest
 from fastapi.testclient import TestClient
-from playwright.sync_api import sync_playwright
 
 import soak
 from helpers import cli, program, read_csv, wait_for
 from mil_engine import Result, Scorer
+from mil_engine.core.errors import DeviceLostError
 from mil_engine.outputs.folder import Output
 from mil_engine.patching import colours
-from mil_engine.service.app import Access, Metrics, create_app
+from mil_engine.service.app import Access, create_app
 from mil_engine.service.jobs import Jobs
+from mil_engine.service.metrics import Metrics
 from mil_engine.service.watch import Watcher
 
 
@@ -198,60 +200,84 @@ def test_host_origin_and_token(jobs, slides, lab):
     assert "token" in cli("mil-serve", "--model", lab.bundle, "--slides", slides, "--host", "0.0.0.0", status=2).stderr
 
 
-def test_worklist_and_report_in_a_browser(lab, slides, tmp_path):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    name = "<b>case 7"
-    shutil.copy(lab.slide(13), slides / f"{name}.svs")
-    (slides / "broken.svs").write_bytes(b"x")
-    command = [
-        program("mil-serve"),
-        "--model",
-        lab.bundle,
-        "--slides",
-        slides,
-        "--out",
-        tmp_path / "out",
-        "--port",
-        "0",
-    ]
-    with (
-        subprocess.Popen([*command, "--watch", "--settle", "0.1"], stderr=subprocess.PIPE, text=True) as server,
-        sync_playwright() as tool,
-    ):
-        try:
-            address = next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
-            wait_for(lambda: Result.stored(tmp_path / "out" / name) and Result.stored(tmp_path / "out" / "broken"))
-            wait_for(lambda: all(job["result"] for job in httpx2.get(f"{address}/slides", trust_env=False).json()))
-            page, faults = tool.chromium.launch(executable_path=chromium).new_page(), []
-            page.on("pageerror", lambda error: faults.append(error.message))
-            page.on("console", lambda message: faults.append(message.text))
-            page.goto(address)
-            assert "not a readable slide" in page.inner_text("table")
-            page.wait_for_function("() => document.querySelector('td img').naturalWidth > 0")
-            page.screenshot(path=tmp_path / "worklist.png")
-            page.get_by_role("link", name=name).click()
-            assert (page.inner_text("h1"), page.inner_text("#label")) == (name, "tumor")
+def test_submissions_at_one_moment_do_not_overfill_the_queue(lab, jobs, slides, monkeypatch):
+    release, together, claim = threading.Event(), threading.Barrier(5), jobs.scorer.claim
+    monkeypatch.setattr(jobs.scorer.models[0], "prepare", lambda *_: release.wait(60))
+    monkeypatch.setattr(jobs.scorer, "claim", lambda *given: (together.wait(60), claim(*given))[1])
+    client = client_of(jobs, slides)
+    for name in "abcde":
+        shutil.copy(lab.slide(12), slides / f"{name}.svs")
+    with ThreadPoolExecutor(5) as pool:
+        statuses = sorted(
+            pool.map(lambda name: client.post("/slides", json={"slide": f"{name}.svs"}).status_code, "abcde")
+        )
+    release.set()
+    assert statuses == [202, 202, 429, 429, 429]
 
-            page.goto((tmp_path / "out" / name / "report.html").as_uri())
-            page.fill("#opacity", "0.2")
-            assert page.evaluate("() => getComputedStyle(scores).opacity") == "0.2"
-            fitted = page.locator("#scores").bounding_box()
-            page.click("#zoom-in")
-            page.mouse.move(600, 400)
-            page.mouse.wheel(0, -100)
-            wait_for(
-                lambda: page.locator("#scores").bounding_box()["width"] == pytest.approx(1.5 * 1.25 * fitted["width"])
-            )
-            before = page.locator("#scores").bounding_box()["x"]
-            page.mouse.down()
-            page.mouse.move(650, 400)
-            page.mouse.up()
-            assert page.locator("#scores").bounding_box()["x"] == pytest.approx(before + 50)
-            page.check("#show-left-out")
-            assert page.is_visible("#left-out")
-            page.screenshot(path=tmp_path / "report.png", full_page=True)
-            assert (page.locator(".patch").count(), faults) == (8, [])
-        finally:
-            server.send_signal(signal.SIGTERM)
-    assert server.returncode == 0
+
+def test_what_a_killed_writer_left_is_swept_at_the_next_start(lab, scorer, tmp_path):
+    scorer.score(lab.slide(12), tmp_path)
+    for name in ("slide_12", "begun", "half"):
+        (tmp_path / name / ".0.partial").mkdir(parents=True)
+    (tmp_path / "half" / "patches.csv").touch()
+    with closing(Jobs(Scorer(lab.bundle), Output(tmp_path), 2, print)):
+        wait_for(lambda: [path.parent.name for path in tmp_path.glob("*/.*.partial")] == ["half"])
+
+
+def test_a_lost_gpu_fails_the_health_check_and_no_slide(lab, tmp_path, slides, monkeypatch):
+    def lost(*_):
+        raise DeviceLostError("the GPU is lost")
+
+    jobs = Jobs(Scorer(lab.bundle), Output(tmp_path / "out"), 9, print)
+    jobs.metrics = Metrics()
+    monkeypatch.setattr(jobs.scorer.backend.encoder, "encode", lost)
+    shutil.copy(lab.slide(12), slides / "a.svs")
+    client = client_of(jobs, slides)
+    client.post("/slides", json={"slide": "a.svs"})
+    assert wait_for(lambda: client.get("/health").json().get("problems")) == [
+        "the GPU is lost, and the service is ending"
+    ]
+    assert client.get("/health").status_code == client.post("/slides", json={"slide": "a.svs"}).status_code == 503
+    with pytest.raises(DeviceLostError):
+        jobs.close()
+
+
+@pytest.mark.parametrize("command", ["serve", "infer"])
+def test_a_lost_gpu_ends_the_process_with_one_line(lab, tmp_path, slides, command):
+    script = f"""
+from mil_engine.cli.{command} import main
+from mil_engine.core.errors import DeviceLostError
+from mil_engine.scoring.model import Model
+def lost(*_):
+    raise DeviceLostError("the GPU is lost; start again")
+Model.answer = lost
+main()"""
+    for number in range(5):
+        shutil.copy(lab.slide(number), slides)
+    given = ["--slides", slides, "--port", "0"] if command == "serve" else [slides]
+    given += ["--watch", "--settle", "0.1", "--model", lab.bundle, "--out", tmp_path / "out"]
+    done = subprocess.run([sys.executable, "-c", script, *given], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.endswith("\nError: the GPU is lost; start again\n")
+    assert done.stderr.count("GPU is lost") == 1 and "Traceback" not in done.stderr
+    assert not list((tmp_path / "out").glob("*/result.json"))
+
+
+def test_a_review_survives_a_kill_and_sigterm_ends_the_service_cleanly(lab, slides, tmp_path):
+    shutil.copy(lab.slide(13), slides / "a.svs")
+    given = "--model", lab.bundle, "--slides", slides, "--out", tmp_path / "out", "--port", "0", "--watch"
+    for number, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 0)):
+        with subprocess.Popen(
+            [program("mil-serve"), *given, "--settle", "0.1"], stderr=subprocess.PIPE, text=True
+        ) as server:
+            try:
+                address = next(
+                    found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line))
+                )
+                wait_for(lambda: Result.stored(tmp_path / "out" / "a"))
+                verdict = {"label": "normal", "note": number.name}
+                reviews = httpx2.post(f"{address}/slides/a/reviews", json=verdict, trust_env=False, timeout=60).json()
+            finally:
+                server.send_signal(number)
+        assert server.returncode == status
+    assert [review["note"] for review in reviews] == ["SIGKILL", "SIGTERM"]

@@ -112,8 +112,15 @@ class Scorer:
                 return replace(source, slide_id=[place.claim(reading) for place in self.outputs(output)][0])  # noqa: RUF015
         return source
 
+    def _reading(self, source: Source, output: Output | None) -> Reading:
+        """At the µm/px that was entered for this slide, if one was."""
+        reading = Reading(source, self.options, self._closing.stop_if_set)
+        if output and (mpp := self.outputs(output)[0].scale(reading.content)):
+            reading.options = replace(self.options, force_mpp=mpp)
+        return reading
+
     def is_scored(self, source: Source, output: Output) -> bool:
-        reading, places = Reading(source, self.options), self.outputs(output)
+        reading, places = self._reading(source, output), self.outputs(output)
         return all(
             place.current(reading, model.blank(reading)) for model, place in zip(self.models, places, strict=True)
         )
@@ -133,7 +140,7 @@ class Scorer:
 
         def score() -> list[Result]:
             places = self.outputs(output) if output else [None for _ in self.models]
-            with closing(Reading(source, self.options, self._closing.stop_if_set)) as reading:
+            with closing(self._reading(source, output)) as reading:
                 return [
                     self._score(model, reading, place, unless_closing, with_maps)
                     for model, place in zip(self.models, places, strict=True)

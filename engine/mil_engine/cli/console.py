@@ -19,6 +19,7 @@ EXTRAS = {
     **dict.fromkeys(("torch", "timm", "transformers", "onnx", "onnxscript", "tomli_w", "huggingface_hub"), "train"),
     **dict.fromkeys(("sklearn", "scipy", "matplotlib"), "validate"),
     **dict.fromkeys(("fastapi", "uvicorn", "prometheus_client"), "serve"),
+    "highdicom": "dicom",
 }
 PLAIN_PROGRESS_EVERY_S = 10
 

@@ -30,6 +30,7 @@ def _show_devices(runtime: Runtime) -> None:
 @shared.out_option
 @click.option("--json", "as_json", is_flag=True, help="Print each result.json as one line.")
 @shared.ome_option
+@shared.dicom_option
 @shared.case_options
 @click.option("--redo", is_flag=True, help="Score again slides whose result is current.")
 @shared.slide_options
@@ -46,6 +47,7 @@ def main(
     out: Path,
     as_json: bool,
     ome_tiff: bool,
+    dicom: bool,
     grouping: Grouping,
     redo: bool,
     options: SlideOptions,
@@ -81,7 +83,7 @@ def main(
         elif not as_json:
             say(f"{line} -> {out / model / result.slide_id}")
 
-    output = Output(out, ome_tiff, redo)
+    output = Output(out, ome_tiff, redo, dicom)
     group_cases(models, output, grouping, inputs)
     if watch:
         from mil_engine.service.watch import watch_until_stopped

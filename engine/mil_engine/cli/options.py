@@ -110,6 +110,9 @@ models_option = click.option(
 )
 out_option = click.option("--out", type=FOLDER, default="results", show_default=True, help="Where the results go.")
 ome_option = click.option("--ome-tiff", is_flag=True, help="Also write heatmap.ome.tif.")
+dicom_option = click.option(
+    "--dicom", is_flag=True, help="For DICOM slides, also write heatmap.dcm, a DICOM segmentation."
+)
 settle_option = click.option(
     "--settle", type=Positive(), default=2.0, show_default=True, help="Seconds a watched file must stay unchanged."
 )

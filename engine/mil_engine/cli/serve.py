@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 @click.option("--watch", is_flag=True, help="Also score every slide that arrives in the folder.")
 @shared.settle_option
 @shared.ome_option
+@shared.dicom_option
 @shared.case_options
 @shared.slide_options
 @shared.runtime_options
@@ -52,17 +53,18 @@ def main(
     watch: bool,
     settle: float,
     ome_tiff: bool,
+    dicom: bool,
     grouping: Grouping,
     options: SlideOptions,
     runtime: Runtime,
 ) -> None:
-    """Score slides over HTTP, with a worklist page. Research use only."""
+    """Score slides over HTTP, with a worklist and a viewer to review them. Research use only."""
     from mil_engine.outputs.folder import Output
     from mil_engine.scorer import Scorer, group_cases
     from mil_engine.service.server import Settings, serve
 
     settings = Settings(slides, host, port, token, allow_host, queue, settle if watch else None)
-    output = Output(out, ome_tiff)
+    output = Output(out, ome_tiff, dicom=dicom)
     group_cases(model, output, grouping, [slides])
     with Scorer(model, runtime, options) as scorer:
         serve(scorer, output, settings, lambda result: say(result.summary()))

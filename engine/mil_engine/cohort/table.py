@@ -18,6 +18,7 @@ ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 HEADER_WITHIN = 50
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 ODS_MERGED_ROWS = re.compile(rb'number-rows-spanned="(?!1")')
+KEPT_AS_TEXT = re.compile(r"^'(?=[=+\-@])")  # as in the sheets that we write, where it stops a formula
 
 Rows = list[list[str]]
 
@@ -114,7 +115,7 @@ def read_table(path: Path, known_headers: Collection[str], tab: str | None = Non
     header = [header_key(cell) if matches else str(index + 1) for index, cell in enumerate(rows[at])]
     body: list[tuple[int, list[str]]] = []
     for number, row in enumerate(rows, 1):
-        cells = [" ".join(cell.split()) for cell in row] + [""] * len(header)
+        cells = [KEPT_AS_TEXT.sub("", " ".join(cell.split())) for cell in row] + [""] * len(header)
         if not matches and not body and sum(map(bool, cells)) < 2:
             continue  # a title
         if (number > at + 1 or not matches) and any(cells) and list(map(header_key, row)) != header:

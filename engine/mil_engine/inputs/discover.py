@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 LARGE_BYTES = 10_000_000  # a file of no known kind may be a slide from this size
 OUR_MARKS = {"result.json", "manifest.json"}
-OUR_PICTURES = {"heatmap.ome.tif", "heatmap.png", "thumbnail.jpg"}
+OUR_PICTURES = {"heatmap.dcm", "heatmap.ome.tif", "heatmap.png", "thumbnail.jpg"}
 
 
 def _named(name: str, path: Path, series: Series = ()) -> Source:

@@ -31,6 +31,12 @@ def namesakes(sources: Sequence[Source]) -> list[Source]:
     return [source for source in sources if counts[source.name.casefold()] > 1]
 
 
+def name_lock(folder: Path, name: str) -> FileLock:
+    """Held by whoever writes in `folder` under that name, numbered or not."""
+    (folder / FOLDER).mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / FOLDER / f"{digest(NUMBER.sub('', name).casefold())[:1]}.lock")
+
+
 @dataclass(frozen=True)
 class Holder:
     """The slide that has an id. Until it is finished, a newer file at its path may take over: it was half copied."""
@@ -81,8 +87,7 @@ class Register:
         return Entry(chosen, [other for other in unfinished if other != chosen])
 
     def _lock(self) -> FileLock:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(self._folder / f"{digest(NUMBER.sub('', self._source.name).casefold())[:1]}.lock")
+        return name_lock(self._folder.parent, self._source.name)
 
     def claim(self) -> str:
         """Reserve the id before the work."""

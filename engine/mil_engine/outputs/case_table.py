@@ -16,7 +16,7 @@ from mil_engine.inputs.features.discover import inputs_around
 from mil_engine.inputs.register import NUMBER
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
-from mil_engine.outputs.text import csv_text
+from mil_engine.outputs.text import sheet_text
 from mil_engine.scoring.cases import Case, judge_case
 from mil_engine.scoring.result import Result
 
@@ -102,4 +102,4 @@ class CaseTable(Record):
             ]
             for case in self.cases(results)
         ]
-        write_text(folder / CASES, "\ufeff" + csv_text(rows))
+        write_text(folder / CASES, sheet_text(rows))

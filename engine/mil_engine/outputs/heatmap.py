@@ -1,6 +1,8 @@
 """`heatmap.png` and `thumbnail.jpg`."""
 
-from mil_engine.outputs.pictures import image_bytes
+from dataclasses import replace
+
+from mil_engine.outputs.pictures import CLEAR_BELOW, GLOW, Canvas, image_bytes
 from mil_engine.outputs.shown import Shown
 
 THUMBNAIL_PX = 160
@@ -11,6 +13,10 @@ def heatmap_png(shown: Shown) -> bytes:
 
 
 def thumbnail_jpg(shown: Shown) -> bytes:
-    picture = shown.heatmap.crop((0, 0, *shown.canvas.image.size))
-    picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
-    return image_bytes(picture, "JPEG")
+    """Cold scores are left clear, unless there is no tissue to show."""
+    canvas, factor = shown.canvas, -(-max(shown.canvas.image.size) // THUMBNAIL_PX)
+    if not shown.evidence.section:
+        return image_bytes(shown.heatmap.reduce(factor, (0, 0, *canvas.image.size)), "JPEG")
+    small, warm = Canvas(canvas.image.reduce(factor), canvas.downsample * factor), shown.scores > CLEAR_BELOW
+    layout = replace(shown.layout, coords=shown.layout.coords[warm])
+    return image_bytes(small.under(small.overlay(layout, shown.scores[warm], GLOW)), "JPEG")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from mil_engine.core.arrays import Floats
 from mil_engine.outputs.pictures import paint
 from mil_engine.outputs.shown import Shown
 
@@ -14,10 +15,9 @@ MAX_SIDE_PX = 8192
 TILE_PX = 256
 
 
-def heatmap_ome_tiff(shown: Shown) -> bytes:
-    """Zero where there is no patch. A coarser level keeps the highest score, so a small lesion stays visible."""
-    result, layout, section = shown.result, shown.layout, shown.evidence.section
-    names, scores = shown.evidence.task.scored, shown.evidence.heads.patch_scores
+def score_planes(shown: Shown) -> tuple[Floats, float]:
+    """[classes, height, width] over the whole slide, zero where there is no patch; and its downsample."""
+    layout, section, scores = shown.layout, shown.evidence.section, shown.evidence.heads.patch_scores
     if section:
         side, extent = (
             section.grid.side_level0,
@@ -27,7 +27,15 @@ def heatmap_ome_tiff(shown: Shown) -> bytes:
         side, extent = layout.size, np.maximum(layout.coords.max(axis=0), 0) + layout.size
     downsample = max(side / PX_PER_PATCH, extent.max() / MAX_SIDE_PX)
     width, height = np.ceil(extent / downsample).astype(int).tolist()
-    levels = [np.stack([paint((width, height), layout.coords, layout.size, downsample, each, 0) for each in scores.T])]
+    planes = [paint((width, height), layout.coords, layout.size, downsample, each, 0) for each in scores.T]
+    return np.stack(planes), float(downsample)
+
+
+def heatmap_ome_tiff(shown: Shown) -> bytes:
+    """A coarser level keeps the highest score, so a small lesion stays visible."""
+    result, layout, names = shown.result, shown.layout, shown.evidence.task.scored
+    finest, downsample = score_planes(shown)
+    levels = [finest]
     while len(levels) < 2 or max(levels[-1].shape[1:]) > TILE_PX:
         even = np.pad(levels[-1], [(0, 0), *((0, length % 2) for length in levels[-1].shape[1:])])
         levels.append(even.reshape(len(names), even.shape[1] // 2, 2, -1, 2).max(axis=(2, 4)))

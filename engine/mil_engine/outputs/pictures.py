@@ -1,6 +1,7 @@
 """Heatmaps and tissue maps, drawn with Pillow."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,16 +9,20 @@ from PIL import Image, ImageDraw, ImageFont
 
 from mil_engine.core.arrays import Floats, Ints, Pixels
 from mil_engine.inputs.features.bag import Layout
+from mil_engine.model.task import HOT
 from mil_engine.scoring.pipeline import Section
 
 SIDE_PX = 1024
 OPACITY = 0.6
-BAR_PX = 72
+BAR_PX = 92
 # Dark blue through teal to yellow: brightness rises steadily, so it reads with any colour vision and in grey.
 _STOPS = np.array([(30, 20, 100), (45, 90, 150), (35, 150, 145), (130, 205, 85), (255, 235, 40)])
 COLOURS: Pixels = np.stack(
     [np.interp(np.arange(256), np.linspace(0, 255, len(_STOPS)), channel) for channel in _STOPS.T], axis=1
 ).astype(np.uint8)
+CLEAR_BELOW = 0.25
+# The same with an alpha that lets the tissue show through cold scores.
+GLOW: Pixels = np.c_[COLOURS, np.interp(np.linspace(0, 1, 256), (CLEAR_BELOW, HOT), (0, 255))].astype(np.uint8)
 NOT_TISSUE, MARKS, HIDDEN = (70, 70, 70, 130), (230, 120, 0, 170), (0, 190, 220, 150)
 
 
@@ -34,6 +39,24 @@ def paint(
     ):
         image[top:bottom, left:right] = score
     return image
+
+
+def tinted(painted: Floats, colours: Pixels) -> Image.Image:
+    """RGBA, from 256 `colours` for the scores from 0 to 1. Clear where `painted` is -1."""
+    palette = np.zeros((511, 4), np.uint8)
+    palette[:256] = colours
+    levels = np.rint(painted * 255).astype(np.int16)
+    return Image.fromarray(palette.view(np.uint32)[:, 0][levels][..., None].view(np.uint8))
+
+
+def left_out_cells(section: Section) -> Image.Image:
+    """RGBA, a pixel a cell: grey where no tissue was found, orange over marks, cyan over blur and folds."""
+    grid, tissue = section.grid, section.tissue
+    cells = np.full((grid.rows + 2, grid.columns + 2, 4), NOT_TISSUE, np.uint8)
+    cells[: grid.rows, : grid.columns][tissue.kept] = 0
+    cells[: grid.rows, : grid.columns][tissue.all_hidden] = HIDDEN
+    cells[: grid.rows, : grid.columns][tissue.marks] = MARKS
+    return Image.fromarray(cells)
 
 
 @dataclass(frozen=True)
@@ -62,23 +85,14 @@ class Canvas:
         width, height = np.ceil(extent / downsample).astype(int).tolist()
         return cls(Image.new("RGB", (width, height), "white"), downsample, tuple(corner.tolist()))
 
-    def overlay(self, layout: Layout, scores: Floats, opacity: float = 1) -> Image.Image:
+    def overlay(self, layout: Layout, scores: Floats, colours: Pixels) -> Image.Image:
         """RGBA: each patch in its score's colour."""
-        painted = paint(self.image.size, layout.coords - self.corner, layout.size, self.downsample, scores, -1 / 255)
-        levels = np.rint(painted * 255).astype(np.int16)
-        palette = np.zeros((257, 4), np.uint8)
-        palette[:256] = np.c_[COLOURS, np.full(256, round(255 * opacity))]
-        return Image.fromarray(palette.view(np.uint32)[:, 0][levels][..., None].view(np.uint8))
+        coords = layout.coords - self.corner
+        return tinted(paint(self.image.size, coords, layout.size, self.downsample, scores, -1), colours)
 
     def left_out(self, section: Section) -> Image.Image:
-        """RGBA: grey over what was not taken for tissue, orange over marks, cyan over blur and folds."""
-        grid, tissue = section.grid, section.tissue
-        cells = np.full((grid.rows + 2, grid.columns + 2, 4), NOT_TISSUE, np.uint8)
-        cells[: grid.rows, : grid.columns][tissue.kept] = 0
-        cells[: grid.rows, : grid.columns][tissue.all_hidden] = HIDDEN
-        cells[: grid.rows, : grid.columns][tissue.marks] = MARKS
-        step = self.downsample / grid.side_level0
-        return Image.fromarray(cells).transform(
+        step = self.downsample / section.grid.side_level0
+        return left_out_cells(section).transform(
             self.image.size, Image.Transform.AFFINE, (step, 0, 0, 0, step, 0), fillcolor=NOT_TISSUE
         )
 
@@ -99,14 +113,15 @@ def tissue_picture(section: Section) -> Image.Image:
     return canvas.under(canvas.left_out(section))
 
 
-def heatmap(canvas: Canvas, layout: Layout, scores: Floats, title: str) -> Image.Image:
-    """The scores over the slide, with a title and a colour bar from 0 to 1 below it."""
+def heatmap(canvas: Canvas, layout: Layout, scores: Floats, title: Sequence[str]) -> Image.Image:
+    """The scores over the slide, with two lines of title and a colour bar from 0 to 1 below it."""
     top = canvas.image.height
     picture = Image.new("RGB", (max(canvas.image.width, 640), top + BAR_PX), "white")
-    picture.paste(canvas.under(canvas.overlay(layout, scores, OPACITY)))
-    picture.paste(Image.fromarray(COLOURS[None]).resize((400, 14)), (20, top + 34))
+    picture.paste(canvas.under(canvas.overlay(layout, scores, np.insert(COLOURS, 3, round(255 * OPACITY), axis=1))))
+    picture.paste(Image.fromarray(COLOURS[None]).resize((400, 14)), (20, top + 54))
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(15)
-    draw.text((20, top + 10), " ".join(title.split()), "black", font)
+    for number, line in enumerate(title):
+        draw.text((20, top + 10 + 20 * number), " ".join(line.split()), "black", font)
     for value in (0, 0.25, 0.5, 0.75, 1):
-        draw.text((20 + 400 * value, top + 52), f"{value:g}", "black", font, anchor="ma")
+        draw.text((20 + 400 * value, top + 72), f"{value:g}", "black", font, anchor="ma")
     return picture

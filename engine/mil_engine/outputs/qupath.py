@@ -1,45 +1,31 @@
 """`patches.geojson`: every patch as a QuPath tile, and the hot ones merged into measured regions."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import shapely
 
 from mil_engine.core.arrays import Ints
-from mil_engine.inputs.features.bag import Layout
-from mil_engine.model.task import HOT
+from mil_engine.outputs.outlines import outlines
 from mil_engine.outputs.shown import Shown
-from mil_engine.scoring.result import Result
 
 REGION_COLOUR = [255, 200, 0]
+ABOUT = {"format_version", "slide_id", "label", "threshold", "rule_in_threshold", "quality", "model_hash"}
 
 
-def _merged(coords: Ints, size: int) -> Sequence[shapely.Polygon]:
-    """The outlines of touching patches. Rounding can leave a pixel between neighbours, which is bridged."""
-    x, y = coords[np.lexsort(coords.T)].T
-    starts = np.flatnonzero(np.r_[True, (np.diff(y) != 0) | (np.diff(x) > size + 1)])
-    ends = np.r_[starts[1:], len(x)] - 1
-    rows = np.unique(y)
-    bottoms = y[starts] + size + np.isin(y[starts] + size + 1, rows)
-    runs = shapely.box(x[starts], y[starts], x[ends] + size, bottoms)
-    return list(shapely.get_parts(shapely.disjoint_subset_union_all(runs)))
-
-
-def _regions(result: Result, layout: Layout, name: str, hot: Ints) -> Iterator[str]:
-    outlines = _merged(hot, layout.size)
-    sizes: list[dict[str, float]] = [{} for _ in outlines]
-    if layout.mpp:
-        mm = layout.mpp / 1000
-        for measured, hull, area in zip(sizes, shapely.convex_hull(outlines), shapely.area(outlines), strict=True):
-            corners = shapely.get_coordinates(hull)
-            span = np.linalg.norm(corners[:, None] - corners, axis=2).max()
-            measured.update(area_mm2=round(area * mm**2, 5), diameter_mm=round(span * mm, 4))
-    title = f"{name} hot region{' (needs review)' if result.quality.needs_review else ''}"
-    common = {"objectType": "annotation", "name": title, "classification": {"name": name, "color": REGION_COLOUR}}
-    for geometry, measured in zip(shapely.to_geojson(outlines), sizes, strict=True):
-        properties = json.dumps(common | {"measurements": measured})
-        yield f'{{"type":"Feature","geometry":{geometry},"properties":{properties}}}'
+def _regions(shown: Shown, name: str, coords: Ints) -> Iterator[str]:
+    """A negative slide's carry no class, so that nothing downstream counts them as lesions."""
+    regions, review = shown.regions[name], " (needs review)" * shown.result.quality.needs_review
+    common: dict[str, object] = {"objectType": "annotation", "color": REGION_COLOUR}
+    if is_positive := shown.result.label in shown.regions:
+        common["classification"] = {"name": name, "color": REGION_COLOUR}
+    for number, (region, outline) in enumerate(zip(regions, outlines(coords, shown.layout.size, regions), strict=True)):
+        sizes = {"area_mm2": region.area_mm2, "diameter_mm": region.diameter_mm} if region.area_mm2 is not None else {}
+        kind = "hot region" if region.counts else "scattered hot spot"
+        title = f"{name} {kind} {number + 1}" if is_positive else f"hot spot {number + 1} on a negative slide"
+        own = {"name": title + review, "measurements": sizes}
+        yield f'{{"type":"Feature","geometry":{shapely.to_geojson(outline)},"properties":{json.dumps(common | own)}}}'
 
 
 def geojson(shown: Shown) -> bytes:
@@ -59,9 +45,8 @@ def geojson(shown: Shown) -> bytes:
     )
     values = np.column_stack(columns).tolist()
     features = [tile % (*ring, *row) for ring, row in zip(rings, values, strict=True)]
-    for name, hot in zip(names, heads.patch_scores.T >= HOT, strict=True):
-        if hot.any() and shown.evidence.exact[hot].all():  # a screened subtype is hot nearly everywhere
-            features += _regions(result, layout, name, coords[hot])
-    about = json.dumps(result.model_dump(include={"format_version", "slide_id", "label", "quality", "model_hash"}))
+    for name in names:
+        features += _regions(shown, name, coords)
+    about = json.dumps(result.model_dump(include=ABOUT))
     head = f'{{"type":"FeatureCollection","slidemil":{about},"features":[\n'
     return (head + ",\n".join(features) + "\n]}").encode()

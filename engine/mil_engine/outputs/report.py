@@ -1,59 +1,36 @@
 """`report.html` of a slide: one offline page with the answer and the evidence."""
 
-import base64
-from typing import Any
+import re
+from functools import cache
+from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
-from mil_engine.outputs.pictures import COLOURS, OPACITY, image_bytes
+from mil_engine.outputs.pictures import GLOW, image_bytes
+from mil_engine.outputs.scene import Scene, data_uri, scene_of
 from mil_engine.outputs.shown import Shown
 from mil_engine.outputs.text import render
-from mil_engine.patching.patches import Patches
-from mil_engine.patching.reader import read_batches
-from mil_engine.scoring.pipeline import Section
+from mil_engine.scoring.result import Result
 
-TOP_PATCHES = 8
-MAX_PATCH_PX = 1024
+REPORT = "report.html"
+SCENE = re.compile(rb'<script id="scene" type="application/json">([^<]*)</script>')
 
 
-def _uri(image: Image.Image, kind: str) -> str:
-    return f"data:image/{kind.lower()};base64,{base64.b64encode(image_bytes(image, kind)).decode()}"
+@cache
+def _colour_bar() -> str:
+    return data_uri(image_bytes(Image.fromarray(GLOW[None]), "png"), "png")
 
 
-def _top_patches(view: Shown, section: Section) -> list[dict[str, Any]]:
-    """From level 0, unless a patch is too large there. One that is damaged at that level is left out."""
-    order = np.argsort(-view.scores, kind="stable")[:TOP_PATCHES]
-    coords, side = view.layout.coords[order], view.layout.size
-    if section.grid.level.index and side <= MAX_PATCH_PX:
-        patches = Patches(section.slide.tiles(section.slide.levels[0], side), coords, side, side, "bilinear")
-    else:
-        side = section.grid.side
-        corners = np.rint(coords / section.grid.side_level0).astype(np.int64) * side
-        patches = Patches(section.patches.tiles, corners, side, min(side, MAX_PATCH_PX), "bilinear")
-    pixels = np.concatenate(list(read_batches(patches, TOP_PATCHES)))
-    return [
-        {"image": _uri(Image.fromarray(patch), "JPEG"), "x": x, "y": y, "score": score}
-        for patch, (x, y), score, damaged in zip(
-            pixels, coords.tolist(), view.scores[order], patches.damaged(), strict=True
-        )
-        if not damaged
-    ]
+def slide_page(template: str, result: Result, scene: Scene | None, **more: object) -> str:
+    """`template` is `slide.html`, or extends it."""
+    return render("mil_engine", template, result=result, scene=scene, colour_bar=_colour_bar(), **more)
 
 
-def slide_report(view: Shown) -> bytes:
-    shown = None
-    if view.evidence.layout:
-        canvas, section = view.canvas, view.evidence.section
-        shown = {
-            "name": view.drawn,
-            "slide": _uri(canvas.image, "JPEG"),
-            "scores": _uri(canvas.overlay(view.layout, view.scores), "PNG"),
-            "left_out": section and _uri(canvas.left_out(section), "PNG"),
-            "top": _top_patches(view, section) if section else [],
-            "size": canvas.image.size,
-            "downsample": canvas.downsample,
-            "opacity": OPACITY,
-            "scale": _uri(Image.fromarray(COLOURS[None]), "PNG"),
-        }
-    return render("mil_engine", "slide.html", result=view.result, map=shown).encode()
+def slide_report(shown: Shown) -> bytes:
+    return slide_page("slide.html", shown.result, scene_of(shown) if shown.evidence.layout else None).encode()
+
+
+def stored_scene(report: Path) -> Scene | None:
+    """A report of format 1 has none."""
+    found = SCENE.search(report.read_bytes())
+    return Scene.model_validate_json(found[1]) if found else None

@@ -8,8 +8,11 @@ from PIL import Image
 
 from mil_engine.core.arrays import Floats
 from mil_engine.inputs.features.bag import Layout
+from mil_engine.inputs.series import Series
+from mil_engine.model.task import HOT
 from mil_engine.outputs.pictures import Canvas, heatmap
 from mil_engine.scoring.model import Evidence
+from mil_engine.scoring.regions import Region, find_regions
 from mil_engine.scoring.result import Result
 
 
@@ -17,6 +20,8 @@ from mil_engine.scoring.result import Result
 class Shown:
     result: Result
     evidence: Evidence
+    series: Series = ()
+    """The slide's files, if it is DICOM."""
 
     @property
     def layout(self) -> Layout:
@@ -25,13 +30,21 @@ class Shown:
 
     @cached_property
     def drawn(self) -> str:
-        """The class on the heatmap: the label or, for a negative slide, the likeliest other."""
-        names, result = self.evidence.task.scored, self.result
-        return result.label if result.label in names else max(names, key=lambda name: result.probabilities[name])
+        """The class on the heatmap."""
+        return self.result.likeliest(self.evidence.task.scored)
 
     @property
     def scores(self) -> Floats:
         return np.asarray(self.evidence.heads.patch_scores[:, self.evidence.task.scored.index(self.drawn)])
+
+    @cached_property
+    def regions(self) -> dict[str, list[Region]]:
+        """For each scored class. Estimates make none: a screened subtype is hot nearly everywhere."""
+        evidence = self.evidence
+        return {
+            name: find_regions(self.layout, scores) if evidence.exact[scores >= HOT].all() else []
+            for name, scores in zip(evidence.task.scored, evidence.heads.patch_scores.T, strict=True)
+        }
 
     @cached_property
     def canvas(self) -> Canvas:
@@ -41,5 +54,6 @@ class Shown:
     def heatmap(self) -> Image.Image:
         review = " (needs review)" if self.result.quality.needs_review else ""
         estimated = "" if self.evidence.exact.all() else f" ({1 - self.evidence.exact.mean():.0%} estimated)"
-        title = f"Patch score for {self.drawn}{estimated}. Label: {self.result.label}{review}"
+        thresholds = f"; {self.result.thresholds}" if self.result.thresholds else ""
+        title = f"Label: {self.result.label}{review}{thresholds}", f"Patch score for {self.drawn}{estimated}"
         return heatmap(self.canvas, self.layout, self.scores, title)

@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import os
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from filelock import FileLock
 from mil_engine.core.errors import MilError, UsageError
 from mil_engine.core.storage import write_text
 from mil_engine.outputs.case_table import CaseTable
-from mil_engine.outputs.text import csv_text
+from mil_engine.outputs.text import sheet_text
 from mil_engine.scoring.result import RESULT_FILE, Result
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 TABLE = "results.csv"
 FIRST_COLUMNS = ["slide_id", "status", "label"]
 LAST_COLUMNS = ["needs_review", "patches", "seconds", "message", "model_hash", "source", "scored_at"]
+LAST_COLUMNS += ["threshold", "rule_in_threshold", "area_mm2", "largest_region_mm"]
 
 
 class ResultsTable:
@@ -26,29 +28,35 @@ class ResultsTable:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._read: dict[Path, tuple[tuple[int, int], Result | None]] = {}
+        self._read: dict[str, tuple[tuple[int, int], Result | None]] = {}
         self._lock = threading.Lock()
 
-    def results(self) -> list[Result]:
-        """Newest first. Only files that changed since the last call are read."""
+    def written(self) -> list[tuple[float, Result]]:
+        """Each result with the time of its file, newest first. Only files that changed since the last call are read."""
         with self._lock:
-            current = {}
-            for slide in self.folder.glob("*"):
+            current, names = {}, []
+            with suppress(OSError):
+                names = os.listdir(self.folder)  # noqa: PTH208
+            for name in names:  # as plain strings, since there may be 100,000
                 try:
-                    stat = (slide / RESULT_FILE).stat()
+                    stat = os.stat(f"{self.folder}/{name}/{RESULT_FILE}")  # noqa: PTH116
                 except OSError:
                     continue
-                stamp, known = (stat.st_mtime_ns, stat.st_ino), self._read.get(slide)
-                current[slide] = known if known and known[0] == stamp else (stamp, Result.stored(slide))
+                stamp, known = (stat.st_mtime_ns, stat.st_ino), self._read.get(name)
+                current[name] = known if known and known[0] == stamp else (stamp, Result.stored(self.folder / name))
             self._read = current
-        return [result for _, result in sorted(current.values(), key=lambda entry: entry[0], reverse=True) if result]
+        newest = sorted(current.values(), key=lambda entry: entry[0], reverse=True)
+        return [(time_ns / 1e9, result) for (time_ns, _), result in newest if result]
+
+    def results(self) -> list[Result]:
+        return [result for _, result in self.written()]
 
     def require_ours(self) -> None:
         """A user's own sheet of that name, or ours with their columns added, is never written over."""
         path = self.folder / TABLE
         with (
             suppress(FileNotFoundError, PermissionError),
-            path.open(encoding="utf-8", errors="replace", newline="") as file,
+            path.open(encoding="utf-8-sig", errors="replace", newline="") as file,
         ):
             header = next(csv.reader(file), FIRST_COLUMNS)
             others = {name for name in header[3:] if not name.startswith("probability_")}
@@ -77,10 +85,11 @@ class ResultsTable:
                     *(result.slide_id, result.status, result.label, *map(result.probabilities.get, classes)),
                     *(result.quality.needs_review, result.patches, result.seconds.get("total")),
                     *(result.message or "; ".join(result.quality.reasons), result.model_hash[:12]),
-                    *(result.source, result.scored_at),
+                    *(result.source, result.scored_at, result.threshold, result.rule_in_threshold),
+                    *(result.area_mm2, result.largest_region_mm),
                 ]
                 for result in results
             ]
-            write_text(self.folder / TABLE, csv_text(rows))
+            write_text(self.folder / TABLE, sheet_text(rows))
             if cases := CaseTable.stored(self.folder):
                 cases.write(self.folder, results)

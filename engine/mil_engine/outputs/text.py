@@ -25,6 +25,11 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
+def sheet_text(rows: Iterable[Iterable[object]]) -> str:
+    """For people. Excel takes a CSV file for UTF-8 only if it starts with a byte order mark."""
+    return "\ufeff" + csv_text(rows)
+
+
 @cache
 def _templates(package: str) -> "jinja2.Environment":
     import jinja2

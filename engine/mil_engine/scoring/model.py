@@ -16,6 +16,7 @@ from mil_engine.patching.texture import CloseLook
 from mil_engine.scoring.judge import judge, require_fit
 from mil_engine.scoring.pipeline import Section, encode_section
 from mil_engine.scoring.reading import Reading
+from mil_engine.scoring.regions import extent, find_regions
 from mil_engine.scoring.result import Result
 from mil_engine.scoring.screening import FEWEST_PATCHES, NoShortcutError, Screened, Shortcut
 
@@ -37,6 +38,12 @@ class Evidence:
     def exact(self) -> Mask:
         """[N]: the patches whose scores come from the encoder, and not from the screener."""
         return np.ones(len(self.heads.attention), bool) if self.encoded is None else self.encoded
+
+    def extent(self, label: str) -> dict[str, float]:
+        """A subtype's score does not tell a lesion from other tissue, so only a positive label has one."""
+        if not (self.task.has_negative and label in self.task.scored and self.layout and self.layout.mpp):
+            return {}
+        return extent(find_regions(self.layout, self.heads.patch_scores[:, self.task.scored.index(label)]))
 
 
 @dataclass(frozen=True)
@@ -155,6 +162,7 @@ class Model:
             "mpp": evidence.layout and evidence.layout.mpp,
             "mpp_assumed": bool(evidence.layout and evidence.layout.mpp_assumed),
             "scan_note": evidence.section.slide.note if evidence.section else "",
+            **evidence.extent(label),
             "seconds": seconds.with_total(),
         }
         return self.blank(reading).model_copy(update=fields), evidence

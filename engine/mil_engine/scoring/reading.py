@@ -70,6 +70,7 @@ class Reading:
             model_note=bundle.manifest.note,
             threshold=bundle.manifest.calibration.cut,
             rule_in_threshold=bundle.manifest.calibration.rule_in,
+            negative_class=bundle.manifest.task.classes[0] if bundle.manifest.task.has_negative else None,
             input_hash=self.stamp(backend, precision, *more),
             content_hash=self.content,
         )

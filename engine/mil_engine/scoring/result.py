@@ -1,6 +1,7 @@
 """One slide's answer: the content of `result.json`."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -44,6 +45,12 @@ class Result(Record):
     """The probability from which a slide is not of the first class. None where the likeliest of many is the label."""
     rule_in_threshold: float | None = None
     """If set, a positive slide below this probability needs review."""
+    negative_class: str | None = None
+    """The class that means "none of the others". None for subtyping, and in format 1."""
+    area_mm2: float | None = None
+    """Of the label's regions. None for a negative slide, for subtyping, and where the scale is unknown."""
+    largest_region_mm: float | None = None
+    """The greatest length of any of them."""
     patches: int = 0
     patches_encoded: int = 0
     """Those whose features are exact. The screener estimated the rest."""
@@ -97,6 +104,10 @@ class Result(Record):
         sure = f", needs review below {self.rule_in_threshold:.3g}" if self.rule_in_threshold else ""
         return f"{name} from {self.threshold:.3g}{sure}"
 
+    def likeliest(self, scored: Sequence[str]) -> str:
+        """Among the classes that have a patch score: the label or, for a negative slide, the likeliest other."""
+        return max(scored, key=lambda name: (name == self.label, self.probabilities[name]))
+
     @classmethod
     def stored(cls, folder: Path) -> Self | None:
         """The finished result in a slide's folder, if there is a readable one."""
@@ -119,6 +130,8 @@ class Result(Record):
             "message": f"{self.source}: {cause}",
             "label": None,
             "probabilities": {},
+            "area_mm2": None,
+            "largest_region_mm": None,
             "seconds": {"total": 0.0},
             "quality": Quality(needs_review=True, reasons=["it was not scored"]),
         }

@@ -1,55 +1,29 @@
-"""The queue over HTTP, and its worklist page."""
+"""The service: its routes behind the guard, and its errors."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from http import HTTPStatus
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Literal
-from urllib.parse import quote
 
-import prometheus_client as prometheus
-from fastapi import FastAPI, HTTPException, Query, Request, Response
-from fastapi.responses import FileResponse, HTMLResponse
-from pydantic import BaseModel, Field
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse
+from starlette.exceptions import HTTPException
 
-from mil_engine.inputs.discover import source_of
-from mil_engine.inputs.source import SLIDE_SUFFIXES, Source
-from mil_engine.outputs.folder import OUTPUTS
+from mil_engine.core.errors import DeviceLostError, InputError, MilError, first_line
+from mil_engine.inputs.source import as_text
 from mil_engine.outputs.text import render
-from mil_engine.scoring.result import RESULT_FILE, Result
+from mil_engine.service import api
 from mil_engine.service.guard import refusal
 from mil_engine.service.jobs import Jobs, QueueFullError
+from mil_engine.service.metrics import Metrics
+from mil_engine.service.pages import page_routes
+from mil_engine.service.scans import SlideGoneError
+from mil_engine.service.site import Site
 
-PAGE_ROWS = 200
-
-
-class Submission(BaseModel):
-    slide: str = Field(min_length=1, max_length=1024, description="A path below the service's slide folder.")
-
-
-class Job(BaseModel):
-    slide_id: str
-    status: Literal["queued", "running", "ok", "no_tissue", "error"]
-    url: str
-    result: Result | None = None
-
-
-class Metrics:
-    def __init__(self) -> None:
-        self.registry = registry = prometheus.CollectorRegistry()
-        self.waiting = prometheus.Gauge("slidemil_queue_length", "Slides queued or running.", registry=registry)
-        self._slides = prometheus.Counter("slidemil_slides", "Slides finished.", ["status"], registry=registry)
-        self._review = prometheus.Counter("slidemil_needs_review", "Slides flagged for review.", registry=registry)
-        buckets = (0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600)
-        self._seconds = prometheus.Histogram(
-            "slidemil_slide_seconds", "Time per slide.", buckets=buckets, registry=registry
-        )
-
-    def count(self, result: Result) -> None:
-        self._slides.labels(result.status).inc()
-        self._review.inc(result.quality.needs_review)
-        if result.status == "ok":
-            self._seconds.observe(result.seconds["total"])
+HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Cache-Control": "no-store"}
+STATUSES = {QueueFullError: 429, DeviceLostError: 503, SlideGoneError: 404, InputError: 422, MilError: 500}
 
 
 @dataclass(frozen=True)
@@ -59,111 +33,51 @@ class Access:
     """Names beside loopback's under which the service is reached."""
 
 
-def _is_inside(path: Path, folder: Path) -> bool:
-    """After following links."""
-    return path.resolve().is_relative_to(folder.resolve())
+def _as_http(error: Exception) -> HTTPException:
+    if isinstance(error, HTTPException):
+        return error
+    if isinstance(error, RequestValidationError):
+        return HTTPException(422, "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors()))
+    if isinstance(error, OSError):
+        return HTTPException(500, f"{error.strerror or first_line(error)}; check the disk's space and rights")
+    if status := next((status for kind, status in STATUSES.items() if isinstance(error, kind)), None):
+        return HTTPException(status, as_text(str(error)), {"Retry-After": "5"} if status == 429 else None)
+    return HTTPException(500, "an unexpected failure; the service's log has the details")
 
 
-def _submitted_source(slides: Path, name: str) -> Source:
-    try:
-        path = slides / name
-        if not _is_inside(path, slides):
-            raise HTTPException(403, "the path leads outside the slide folder")
-        source = source_of(path)
-        if not path.is_file() or not (source.series or path.name.lower().endswith(SLIDE_SUFFIXES)):
-            raise HTTPException(404, "no such slide in the slide folder")
-    except (OSError, ValueError, RuntimeError) as error:
-        raise HTTPException(400, "not a usable path") from error
-    return source
+def _error_response(request: Request, error: Exception) -> Response:
+    """A page for a browser, and JSON for a program."""
+    refused = _as_http(error)
+    status, headers = refused.status_code, {**HEADERS, **(refused.headers or {})}
+    if "text/html" in request.headers.get("accept", ""):
+        page = render("mil_engine", "error.html", title=HTTPStatus(status).phrase, detail=refused.detail)
+        return HTMLResponse(page, status, headers)
+    if isinstance(error, RequestValidationError):  # as the schema has it
+        faults = [{name: each[name] for name in ("loc", "msg", "type")} for each in error.errors()]
+        return JSONResponse({"detail": faults}, status, headers)
+    return JSONResponse({"detail": refused.detail}, status, headers)
 
 
-def create_app(jobs: Jobs, slides: Path, metrics: Metrics, access: Access) -> FastAPI:
+def create_app(jobs: Jobs, slides: Path, metrics: Metrics, access: Access, is_watched: bool = False) -> FastAPI:
     # The interactive documentation pages would load scripts from the internet.
     app = FastAPI(
         title="SlideMIL", version=version("slidemil"), description="Research use only.", docs_url=None, redoc_url=None
     )
-    out = jobs.output.folder
-    metrics.waiting.set_function(lambda: len(jobs.unfinished()))
 
     @app.middleware("http")
     async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
-        response = refusal(request, access.token, access.hosts) or await answer(request)
-        response.headers.update(
-            {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Cache-Control": "no-store"}
-        )
+        if refused := refusal(request, access.token, access.hosts):
+            return _error_response(request, refused)
+        response = await answer(request)
+        response.headers.update(HEADERS)
         return response
 
-    def job(slide_id: str, status: str, result: Result | None = None) -> Job:
-        return Job.model_validate(
-            {"slide_id": slide_id, "status": status, "url": f"/slides/{quote(slide_id, safe='')}", "result": result}
-        )
-
-    def stored_file(slide_id: str, name: str) -> Path:
-        path = out / slide_id / name
-        try:
-            if (
-                name in (RESULT_FILE, *OUTPUTS)
-                and _is_inside(path, out)
-                and path.is_file()
-                and path.with_name(RESULT_FILE).exists()
-            ):
-                return path
-        except (OSError, ValueError) as error:
-            raise HTTPException(400, "not a usable slide id") from error
-        raise HTTPException(404, "no such result")
-
-    @app.post("/slides", status_code=202, responses={code: {} for code in (400, 403, 404, 429)})
-    def submit(submission: Submission) -> Job:
-        """Queue a slide. One whose result is current finishes at once."""
-        source = _submitted_source(slides, submission.slide)
-        if not source.lies_within(slides):
-            raise HTTPException(403, "a part of the slide lies outside the slide folder")
-        try:
-            return job(jobs.submit(source), "queued")
-        except QueueFullError as error:
-            raise HTTPException(429, str(error), {"Retry-After": "5"}) from error
-
-    @app.get("/slides")
-    def worklist(offset: Annotated[int, Query(ge=0)] = 0) -> list[Job]:
-        """Up to 200 slides: the unfinished, then the newest results."""
-        unfinished = jobs.unfinished()
-        results = {result.slide_id: result for result in jobs.table.results()} | jobs.unsaved
-        rows: list[tuple[str, str, Result | None]] = [(name, status, None) for name, status in unfinished.items()]
-        rows += [(name, result.status, result) for name, result in results.items() if name not in unfinished]
-        return [job(*row) for row in rows[offset : offset + PAGE_ROWS]]
-
-    @app.get("/slides/{slide_id}", responses={404: {}})
-    def poll(slide_id: str) -> Job:
-        if status := jobs.unfinished().get(slide_id):
-            return job(slide_id, status)
-        if result := jobs.unsaved.get(slide_id) or Result.stored(stored_file(slide_id, RESULT_FILE).parent):
-            return job(slide_id, result.status, result)
-        raise HTTPException(404, "no such result")
-
-    @app.get("/slides/{slide_id}/{name}", responses={404: {}})
-    def fetch(slide_id: str, name: str) -> FileResponse:
-        """One of a finished slide's files, such as result.json, heatmap.png or report.html."""
-        return FileResponse(stored_file(slide_id, name))
-
-    @app.get("/results.csv")
-    def table() -> FileResponse:
-        jobs.table.try_refresh()
-        return FileResponse(out / "results.csv")
-
-    @app.get("/health")
-    def health() -> dict[str, str]:
-        return {"status": "ok"}
-
-    @app.get("/metrics")
-    def prometheus_metrics() -> Response:
-        return Response(prometheus.generate_latest(metrics.registry), media_type=prometheus.CONTENT_TYPE_LATEST)
-
-    @app.get("/", include_in_schema=False)
-    def page(offset: Annotated[int, Query(ge=0)] = 0) -> HTMLResponse:
-        rows = worklist(offset)
-        older = offset + PAGE_ROWS if len(rows) == PAGE_ROWS else None
-        return HTMLResponse(
-            render("mil_engine", "worklist.html", jobs=rows, older=older, note=jobs.scorer.bundle.manifest.note)
-        )
-
+    for kind in (HTTPException, RequestValidationError, MilError, OSError, Exception):
+        app.add_exception_handler(kind, _error_response)
+    site = Site(jobs, slides)
+    app.include_router(page_routes(site, is_watched))
+    app.include_router(api.queue_routes(site))
+    app.include_router(api.review_routes(site))
+    app.include_router(api.watching_routes(site, metrics))
+    app.include_router(api.file_routes(site))  # last, since it takes any name below a slide
     return app

@@ -4,9 +4,11 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from pathlib import Path
 
-from mil_engine.core.errors import MilError, first_line
+from mil_engine.core.errors import DeviceLostError, MilError, first_line
+from mil_engine.core.threads import Closing
 from mil_engine.inputs.source import Source
 from mil_engine.outputs.folder import Output
 from mil_engine.outputs.table import ResultsTable
@@ -33,22 +35,34 @@ class Jobs:
             table.folder.mkdir(parents=True, exist_ok=True)
         self.unsaved: dict[str, Result] = {}
         """Failures that could not be written, as on a full disk, or where an earlier answer stands."""
-        self._on_result = on_result
+        self.listeners: list[Callable[[Result], object]] = [on_result]
+        self.lost: DeviceLostError | None = None
+        """Once set, nothing more is scored, and the process must end."""
         self._waiting: dict[tuple[str, Path], Future[list[Result]]] = {}
         self._lock = threading.RLock()
-        self._changed, self._closed = threading.Event(), threading.Event()
+        self._changed, self._closed = threading.Event(), Closing()
         self._changed.set()
         self._keeper = threading.Thread(target=self._keep_table, name="mil-table", daemon=True)
         self._keeper.start()
 
+    def require_device(self) -> None:
+        if self.lost:
+            raise self.lost
+
+    def _require_room(self) -> None:
+        self.require_device()
+        if len(self._waiting) >= self.capacity:
+            raise QueueFullError(f"{self.capacity} slides are waiting; try again shortly")
+
     def submit(self, source: Source) -> str:
         """Queue a slide, unless it is queued already. Returns the id that its result will have."""
-        with self._lock:
-            if len(self._waiting) >= self.capacity and not self.is_waiting(source):
-                raise QueueFullError(f"{self.capacity} slides are waiting; try again shortly")
+        self.require_device()
+        if not self.is_waiting(source):
+            self._require_room()  # so that a slide which is turned away is seldom read
         source = self.scorer.claim(source, self.output)
         with self._lock:
             if (key := (source.slide_id, source.path)) not in self._waiting:
+                self._require_room()
                 self._waiting[key] = future = self.scorer.submit(source, self.output)
                 future.add_done_callback(lambda done: self._finish(source, done))
         return source.slide_id
@@ -67,7 +81,15 @@ class Jobs:
             results = done.result()
         except CancelledError:
             return
+        except DeviceLostError as error:  # no fault of the slides, which the next process scores
+            with self._lock:
+                self.lost = self.lost or error
+                for waiting in self._waiting.values():
+                    waiting.cancel()
+            return
         except Exception as error:  # a fault of ours on one slide must not stop an unattended service
+            if self.lost:
+                return
             log.exception("%s: unexpected failure", source.path)
             results = self.scorer.failures(
                 source, MilError(f"unexpected failure ({first_line(error)}); please report it")
@@ -78,13 +100,17 @@ class Jobs:
             for result, place in zip(results, self._places, strict=True):
                 if result.status == "error" and result != place.stored(result.slide_id):
                     self.unsaved[source.slide_id] = result
-                self._on_result(result)
+                for listener in self.listeners:
+                    listener(result)
         self._changed.set()
 
     def _refresh(self) -> bool:
         return all([table.try_refresh() for table in self._tables])  # noqa: C419
 
     def _keep_table(self) -> None:
+        with suppress(CancelledError):
+            for place in self._places:
+                place.sweep(self._closed.stop_if_set)
         while not self._closed.wait(TABLE_EVERY_S):
             if self._changed.is_set():
                 self._changed.clear()
@@ -93,8 +119,11 @@ class Jobs:
                     self._closed.wait(20 * TABLE_EVERY_S)
 
     def close(self) -> None:
-        """Drop unfinished slides, which have written nothing, and bring the table up to date."""
+        """Drop unfinished slides, which have written nothing, and bring the table up to date. Raises `lost`."""
         self._closed.set()
-        self.scorer.close()
-        self._keeper.join()
-        self._refresh()
+        try:
+            self.scorer.close()
+        finally:
+            self._keeper.join()
+            self._refresh()
+            self.require_device()  # also in place of what closing a dead device raised

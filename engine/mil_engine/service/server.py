@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +16,11 @@ from mil_engine.core.errors import UsageError
 from mil_engine.outputs.folder import Output
 from mil_engine.scorer import Scorer
 from mil_engine.scoring.result import Result
-from mil_engine.service.app import Access, Metrics, create_app
+from mil_engine.service.app import Access, create_app
 from mil_engine.service.guard import is_loopback
 from mil_engine.service.jobs import Jobs
-from mil_engine.service.watch import Watcher
+from mil_engine.service.metrics import Metrics
+from mil_engine.service.watch import POLL_S, Watcher
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ class Settings:
 
 
 def serve(scorer: Scorer, output: Output, settings: Settings, on_result: Callable[[Result], None]) -> None:
-    """Until SIGTERM or Ctrl-C. Call it from the main thread."""
+    """Until SIGTERM or Ctrl-C, or `DeviceLostError`. Call it from the main thread."""
     host, metrics, stop = settings.host, Metrics(), threading.Event()
     try:
         listener = socket.create_server(
@@ -57,20 +59,27 @@ def serve(scorer: Scorer, output: Output, settings: Settings, on_result: Callabl
 
     names = (host, *settings.allowed_hosts, *([] if is_loopback(host) else [socket.gethostname()]))
     with listener, closing(Jobs(scorer, output, settings.queue, finished)) as jobs:
-        app = create_app(jobs, settings.slides, metrics, Access(settings.token, frozenset(map(str.lower, names))))
+        access = Access(settings.token, frozenset(map(str.lower, names)))
+        app = create_app(jobs, settings.slides, metrics, access, bool(settings.settle))
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
         for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has stopped
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        watching = None
-        if settings.settle:
-            watching = threading.Thread(
-                target=Watcher([settings.slides], jobs, settings.settle, confined=True).run, args=[stop]
-            )
-            watching.start()
+
+        def keep_watch() -> None:
+            """Whatever ends the watcher ends the service, so that a supervisor starts both again."""
+            try:
+                if settings.settle:
+                    Watcher([settings.slides], jobs, settings.settle, confined=True).run(stop)
+                while not (jobs.lost or stop.wait(POLL_S)):
+                    pass
+            finally:
+                server.should_exit = True
+
         log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
-        try:
-            server.run([listener])
-        finally:
-            stop.set()
-            if watching:
-                watching.join()
+        with ThreadPoolExecutor(1, "mil-watch") as pool:
+            watching = pool.submit(keep_watch)
+            try:
+                server.run([listener])
+            finally:
+                stop.set()
+            watching.result()

@@ -1,7 +1,6 @@
 """The watch folder. It polls, since network shares send no change events."""
 
 import logging
-import os
 import signal
 import threading
 import time
@@ -10,12 +9,14 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from mil_engine.core.errors import DeviceLostError
 from mil_engine.inputs.discover import name_passed_over, search
 from mil_engine.inputs.source import Source
 from mil_engine.outputs.folder import Output
 from mil_engine.scorer import IN_FLIGHT, Scorer
 from mil_engine.scoring.result import RESULT_FILE, Result
 from mil_engine.service.jobs import Jobs, QueueFullError
+from mil_engine.service.scans import ScanFolder
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Watcher:
         """`confined` passes over links that lead out of the folders."""
         self.folders, self.jobs, self.settle, self.confined = folders, jobs, settle, confined
         self._seen: dict[Path, dict[Source, Seen]] = {}
+        self._scans = {folder: ScanFolder(folder, jobs.scorer.options) for folder in folders}
         self._lost: set[Path] = set()
         self._named: set[Path] = set()
         self._results = jobs.scorer.outputs(jobs.output)[0].folder
@@ -63,7 +65,7 @@ class Watcher:
         return False
 
     def _look(self, folder: Path) -> None:
-        if not os.access(folder, os.R_OK):
+        if self._scans[folder].is_lost:
             if folder not in self._lost:
                 log.warning("%s cannot be read; waiting for it to come back", folder)
             self._lost.add(folder)
@@ -115,12 +117,12 @@ class Watcher:
                 continue
             try:
                 self._submit(source, seen)
-            except QueueFullError:
+            except (QueueFullError, DeviceLostError):
                 return
 
     def run(self, stop: threading.Event) -> None:
         self._stop = stop
-        while True:
+        while not self.jobs.lost:
             start = time.monotonic()
             self.poll()
             if stop.wait(min(max(POLL_S, 4 * (time.monotonic() - start)), LONGEST_REST_S)):
@@ -130,7 +132,7 @@ class Watcher:
 def watch_until_stopped(
     scorer: Scorer, folders: Sequence[Path], output: Output, settle: float, on_result: Callable[[Result], None]
 ) -> None:
-    """Until SIGTERM or Ctrl-C. Call it from the main thread."""
+    """Until SIGTERM or Ctrl-C, or `DeviceLostError`. Call it from the main thread."""
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())  # `wait` may hold the event's lock

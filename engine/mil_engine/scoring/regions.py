@@ -1,0 +1,120 @@
+"""Hot patches joined into regions, and their sizes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mil_engine.core.arrays import Floats, Ints, Mask
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.model.task import HOT
+
+AROUND = [(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)]
+CENTRE = 4
+EDGE_AT = 0.45  # of the way from the background to the level
+LOWEST_CUT, HIGHEST_CUT = 0.2, 0.6
+HIGHEST_BACKGROUND = 0.3  # on a slide that is mostly lesion, the median is no background
+
+
+@dataclass(frozen=True)
+class Region:
+    rows: Ints
+    """Its patches."""
+    peak: int
+    """The one with the highest score."""
+    counts: bool = False
+    """Towards the slide's area. Hot patches that are scattered beside a lesion do not: most are false alarms."""
+    area_mm2: float | None = None
+    diameter_mm: float | None = None
+    """Its greatest length."""
+
+
+def pitch(layout: Layout) -> float:
+    """From one patch to the next. `size` is rounded, and that would add up across a slide."""
+    steps = np.concatenate([np.diff(np.unique(axis)) for axis in layout.coords.T])
+    steps = steps[np.abs(steps - layout.size) <= 1]
+    return float(np.clip(steps.mean(), layout.size - 0.5, layout.size + 0.5)) if len(steps) else layout.size
+
+
+def _around(cells: Ints) -> Ints:
+    """[N, 9]: for distinct cells in row-major order, each one and its neighbours. Itself stands in for glass."""
+    stride = cells[:, 0].max() + 2
+    keys = cells @ [1, stride]
+    wanted = keys + (np.array(AROUND) @ [1, stride])[:, None]
+    found = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+    return np.asarray(np.where(keys[found] == wanted, found, np.arange(len(keys))).T)
+
+
+def _parts(inside: Mask, around: Ints) -> Ints:
+    """For each cell, the first cell that it is connected with through `inside`."""
+    cells, first = np.flatnonzero(inside), np.arange(len(inside))
+    links = np.where(inside[around[cells]], around[cells], cells[:, None])
+    while ((least := first[links].min(axis=1)) < first[cells]).any():
+        np.minimum.at(first, first[cells], least)
+        while (first[first] < first).any():
+            first = first[first]
+    return first
+
+
+def _lesions(scores: Floats, around: Ints) -> Mask:
+    """Where the scores, averaged over 3 x 3, are about halfway from the slide's background to its lesions' level.
+
+    No fixed cut suits two models: one scores half of a lesion under 0.5, and another a tenth of the rest above it.
+    """
+    background = min(float(np.median(scores)), HIGHEST_BACKGROUND)
+    is_glass = (around == around[:, CENTRE, None]) & (np.arange(len(AROUND)) != CENTRE)
+    mean = np.where(is_glass, background, scores[around]).mean(axis=1)
+    level = mean[mean >= min((background + mean.max()) / 2, mean.max())].mean()
+    cut = np.clip(background + EDGE_AT * (level - background), LOWEST_CUT, HIGHEST_CUT)
+    core = (mean >= cut) & (scores >= min(cut, HOT))
+    near = np.asarray(core[around].any(axis=1))
+    closed = core | np.asarray((near[around] & ~is_glass).all(axis=1))  # fills gaps of up to two patches
+    parts = _parts(closed, around)
+    return np.asarray(closed & np.isin(parts, parts[closed & (scores >= HOT)]))
+
+
+def _length(cells: Ints) -> float:
+    """In patches, for cells in row-major order. Only the ends of rows can lie farthest apart."""
+    turns = np.diff(cells[:, 1]) != 0
+    ends = cells[np.r_[True, turns] | np.r_[turns, True]] @ [1, 1j]
+    return float(np.abs(ends[:, None] - ends).max()) + 1
+
+
+def find_regions(layout: Layout, scores: Floats) -> list[Region]:
+    """Every hot patch is in one. Those that count come first, then the longest, then the hottest.
+
+    Patches that overlap, or lie off a grid, go by their nearest cell.
+    """
+    if not (scores >= HOT).any():
+        return []
+    step = pitch(layout)
+    places = np.rint((layout.coords - layout.coords.min(axis=0)) / step).astype(np.int64)
+    _, firsts, cell_of = np.unique(places @ [1, places[:, 0].max() + 1], return_index=True, return_inverse=True)
+    cells, best = places[firsts], np.zeros(len(firsts), scores.dtype)
+    np.maximum.at(best, cell_of, scores)
+    around = _around(cells)
+    lesions = _lesions(best, around)
+    scattered = (best >= HOT) & ~lesions
+    region_of = np.where(lesions, _parts(lesions, around), _parts(scattered, around))[cell_of]
+    rows = np.flatnonzero((lesions | scattered)[cell_of])
+    rows = rows[np.argsort(region_of[rows], kind="stable")]
+    mm, has_lesion, ranked = layout.mpp and step * layout.mpp / 1000, lesions.any(), []
+    for those in np.split(rows, np.flatnonzero(np.diff(region_of[rows])) + 1):
+        peak, count, length = int(those[scores[those].argmax()]), 1, 1.0
+        if len(those) > 1:
+            own = cells[np.unique(cell_of[those])]
+            count, length = len(own), _length(own)
+        counts = bool(lesions[cell_of[peak]] or not has_lesion)
+        region = Region(those, peak, counts, mm and round(count * mm**2, 5), mm and round(length * mm, 4))
+        ranked.append(((counts, length, count, scores[peak]), region))
+    return [region for _, region in sorted(ranked, key=lambda each: each[0], reverse=True)]
+
+
+def extent(regions: Sequence[Region]) -> dict[str, float]:
+    """A result's keys, from the regions of its label."""
+    counted = [region for region in regions if region.counts]
+    return {
+        "area_mm2": round(math.fsum(region.area_mm2 or 0.0 for region in counted), 5),
+        "largest_region_mm": max((region.diameter_mm or 0.0 for region in counted), default=0.0),
+    }

@@ -1,0 +1,58 @@
+"""A service in this process, on a port of its own, for the tests of the review station."""
+
+import shutil
+import socket
+import threading
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+import uvicorn
+
+from helpers import wait_for
+from mil_engine import Scorer
+from mil_engine.outputs.folder import Output
+from mil_engine.service.app import Access, create_app
+from mil_engine.service.jobs import Jobs
+from mil_engine.service.metrics import Metrics
+from mil_engine.service.watch import Watcher
+
+
+@dataclass
+class Station:
+    slides: Path
+    out: Path
+    jobs: Jobs
+    watcher: Watcher
+    address: str
+    client: httpx2.Client
+
+    def settle(self):
+        """One look by the watcher, and all that it then scores."""
+        self.watcher.poll()
+        wait_for(lambda: not self.jobs.unfinished())
+
+    def drop(self, slide, name):
+        (self.slides / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(slide, self.slides / name)
+        self.settle()
+
+
+@contextmanager
+def serving(bundle, folder, token=None):
+    (slides := folder / "slides").mkdir(exist_ok=True)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        closing(Jobs(Scorer(bundle), Output(folder / "out"), 64, lambda _: None)) as jobs,
+    ):
+        app = create_app(jobs, slides, Metrics(), Access(token), is_watched=True)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        try:
+            with httpx2.Client(base_url=address, trust_env=False, timeout=60) as client:
+                yield Station(slides, folder / "out", jobs, Watcher([slides], jobs, 0, True), address, client)
+        finally:
+            server.should_exit = True
+            thread.join()
