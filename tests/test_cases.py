@@ -93,3 +93,39 @@ def test_false_alarms_do_not_grow_with_the_number_of_slides(separation):
         return np.mean([case_probabilities(np.c_[1 - each, each], BINARY)[1] >= 0.5 for each in chances])
 
     assert max(false_alarms(slides) for slides in (3, 14, 50)) < 1.15 * false_alarms(1) + 0.005
+
+
+def test_a_slide_follows_to_the_case_that_it_is_moved_or_renamed_to(lab, scans):
+    answers(lab, scans, scans, "--case-folder")
+    archive = scans.rename(scans.with_name("archive")) / "P1"
+    shutil.copy(lab.slide(10), archive / "P1_c.svs")
+    assert answers(lab, scans, archive.parent)["P1"][1] == "1 of 3 slides positive"
+    (archive / "P1_b.svs").rename(archive.parent / "P2" / "P2_c.svs")
+    for how in ([], ["--case-pattern", "(.*)_"]):
+        found = answers(lab, scans, archive.parent, *how)
+        assert (len(found), found["P1"], found["P2"][1]) == (
+            2,
+            ("normal", "0 of 2 slides positive"),
+            "1 of 3 slides positive",
+        )
+    shutil.copy(archive.parent / "P2" / "P2_c.svs", archive / "P1_b.svs")
+    answers(lab, scans, archive.parent)
+    assert all("another case" in row["reasons"] for row in read_csv(scans.parent / "out" / "cases.csv"))
+
+
+def test_a_slide_that_was_scanned_again_waits_and_one_that_was_taken_away_still_counts(lab, scans):
+    answers(lab, scans, scans, "--case-folder")
+    shutil.copy(lab.slide(15), scans / "P2" / "P2_a.svs")
+    (scans / "P1" / "P1_b.svs").unlink()
+    found = answers(lab, scans, scans / "P1")
+    assert (found["P1"][0], found["P2"]) == ("tumor", ("", "0 of 3 slides positive, 1 not scored"))
+
+
+def test_a_blank_case_is_refused_and_leaves_no_stale_answers(lab, scans):
+    (sheet := scans.parent / "list.csv").write_text("case_id,slide_id\nP1,P1_a\n")
+    assert answers(lab, scans, scans / "P1" / "P1_a.svs", "--case-sheet", sheet)["P1"][0] == "normal"
+    sheet.write_text("case_id,slide_id\nP1,P1_a\n,P1_b\n")
+    given = scans / "P1", "--model", lab.bundle, "--out", scans.parent / "out"
+    assert "row 3: P1_b has no case" in cli("mil-infer", *given, "--case-sheet", sheet, status=1).stderr
+    assert "row 3: P1_b has no case" in cli("mil-infer", *given).stderr
+    assert not (scans.parent / "out" / "cases.csv").exists()

@@ -176,3 +176,17 @@ def test_a_result_gives_its_patches_as_its_files_have_them(lab, scorer, tmp_path
         assert patches.size == int(rows[0]["size"]) and patches.exact.all() and patches.heatmap.width >= 1024
         assert patches.png == (tmp_path / "slide_13" / "heatmap.png").read_bytes()
     assert written == reused
+
+
+def test_a_training_patient_is_known_by_an_unlabelled_row_too(lab, tmp_path):
+    (tmp_path / "labels.csv").write_text("slide_id,case_id,label\nslide_00,A,\nslide_12,A,normal\nslide_13,B,tumor\n")
+    cli("mil-validate", lab.folder / "slides", "--labels", "labels.csv", "--model", lab.bundle)
+    assert [row["slide_id"] for row in read_csv(tmp_path / "validation" / "predictions.csv")] == ["slide_13"]
+    assert figures(tmp_path / "validation")["training_slides_left_out"] == 1
+
+
+def test_the_report_of_a_released_bundle_says_what_it_cannot_know(shared, tmp_path):
+    released = shared / "released" / "format-1"
+    given = released / "run" / "features", "--labels", released / "labels.csv", "--model", released / "model.mil"
+    cli("mil-validate", *given, "--split-column", "")
+    assert "keeps no record of its training slides" in (tmp_path / "validation" / "report.html").read_text()

@@ -119,11 +119,13 @@ class Scorer:
             reading.options = replace(self.options, force_mpp=mpp)
         return reading
 
-    def is_scored(self, source: Source, output: Output) -> bool:
+    def current(self, source: Source, output: Output) -> list[Result | None]:
+        """Each model's stored result, if scoring again would give the same."""
         reading, places = self._reading(source, output), self.outputs(output)
-        return all(
-            place.current(reading, model.blank(reading)) for model, place in zip(self.models, places, strict=True)
-        )
+        return [place.current(reading, model.blank(reading)) for model, place in zip(self.models, places, strict=True)]
+
+    def is_scored(self, source: Source, output: Output) -> bool:
+        return all(self.current(source, output))
 
     def outputs(self, output: Output) -> list[Output]:
         """Where each model's results go."""

@@ -180,11 +180,12 @@ def evaluate(
     require_same(first.source, bag, about.recipe, about.width, about.peer, str(model))
     identity = input_hash(slides, _marks(store), file_sha256(model))
     require_room(out, EVALUATION_FILES, "input_hash", identity)
-    new = unseen(copies_together(slides, _marks(store)), _marks(store), set(about.trained_on))
+    new = unseen(slides, _marks(store), set(about.trained_on))
     predictions = predict(checkpoint, store, new, annotations, training_device(device))
     metrics = all_metrics(predictions, about.task, about.calibration, evaluated_on, reporting)
     metrics |= {"input_hash": identity, "site_alone": site_alone(new, about.task)}
-    metrics["training_slides_left_out"] = len(slides) - len(new)
+    metrics["training_slides_left_out"] = sum(slide.label is not None for slide in slides) - len(new)
+    metrics["knows_training_slides"] = bool(about.trained_on)
     title, plots = f"Evaluation of {about.method} on {about.backbone}", training_plots(checkpoint, store, predictions)
     Report(title, about, card, predictions, metrics, reporting, plots=plots).write(out)
     return metrics

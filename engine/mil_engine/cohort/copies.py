@@ -43,16 +43,17 @@ def copies_together(slides: Sequence[Slide], marks: Marks) -> list[Slide]:
 
 
 def unseen(slides: Sequence[Slide], marks: Marks, trained_on: Collection[str]) -> list[Slide]:
-    """Without the slides that a model learned from, and without those patients' other slides."""
-    if not trained_on:
-        log.warning("This model keeps no record of its training slides; make sure that none of them is in the sheet")
+    """The labelled slides, without those that a model learned from, and without those patients' other slides."""
+    slides = copies_together(slides, marks)
     known = {slide.patient for slide in slides if not marks[slide.source].isdisjoint(trained_on)}
-    if left_out := [slide.slide_id for slide in slides if slide.patient in known]:
-        if len(left_out) == len(slides):
+    labelled = [slide for slide in slides if slide.label is not None]
+    if left_out := [slide.slide_id for slide in labelled if slide.patient in known]:
+        if len(left_out) == len(labelled):
             raise CohortError(
-                "the model was trained on all of these slides, or adapted on them, so they cannot test it; give others"
+                "the model was trained on all of these slides or their patients, or adapted on them, so they cannot "
+                "test it; give others"
             )
         log.warning(
             "Leaving out %d slides that the model was trained on, or their patients: %s", len(left_out), some(left_out)
         )
-    return [slide for slide in slides if slide.patient not in known]
+    return [slide for slide in labelled if slide.patient not in known]

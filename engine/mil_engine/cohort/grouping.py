@@ -61,7 +61,7 @@ def _by_sheet(sheet: Path, slides: Sequence[Source]) -> list[Group]:
     for slide in slides:
         by_name[key(slide.name)].append(slide)
     groups: dict[str, Group] = {}
-    for row in (row for row in read_cases(sheet) if row.case_id):
+    for row in read_cases(sheet):
         group = groups.setdefault(patient_key(row.case_id), Group(row.case_id))
         # Where rows share a name, a slide from another folder must not stand in for one that is missing.
         candidates = [each for each in by_name[key(row.name)] if row.slide_id == row.name or likeness(row, each)[0]]
@@ -82,7 +82,7 @@ def _by_pattern(pattern: re.Pattern[str], slides: Sequence[Source]) -> list[Grou
 
 def _by_folder(slides: Sequence[Source]) -> list[Group]:
     folders = defaultdict(list)
-    for slide in slides:
+    for slide in (slide for slide in slides if slide.path.is_absolute()):  # a result of format 1 has no path
         parent = slide.path.parent
         is_own = parent.name == slide.name and not slide.path.name.startswith(slide.name)  # as a DICOM series has
         folders[parent.parent if is_own else parent].append(slide)

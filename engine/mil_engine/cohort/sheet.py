@@ -270,4 +270,6 @@ def read_cases(path: Path) -> list[Row]:
     )
     if not any(row.case_id for row in rows):
         raise CohortError(f"{path}: no cases there; it needs the columns slide_id and case_id")
+    if blank := next((row for row in rows if not row.case_id), None):
+        raise CohortError(f"{blank.where}: {blank.slide_id} has no case; fill it in, also where cells were merged")
     return rows

@@ -4,7 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mil_engine.cohort.columns import Split, key, patient_key
@@ -95,12 +95,19 @@ def join(rows: Sequence[Row], sources: Sequence[Source], task: Task) -> list[Sli
 
 
 def rows_to_judge(rows: Sequence[Row], sheet: Path) -> tuple[list[Row], str]:
-    """The labelled test rows, or every labelled row of a sheet without splits; and which it is."""
+    """The labelled test rows, or every labelled row of a sheet without splits; and which it is.
+
+    Those patients' other rows come too, without labels, since one of them may be a slide that the model knows.
+    """
     has_splits = any(row.split for row in rows)
     if not (found := [row for row in rows if row.label and (row.split == "test" or not has_splits)]):
         remedy = "add some, or give --split-column '' for all rows" if has_splits else "add some"
         raise CohortError(f"{sheet}: no labelled {'test ' if has_splits else ''}rows to evaluate; {remedy}")
-    return found, "test" if has_splits else "all labelled rows"
+    patients, judged = {patient_key(row.case_id) for row in found if row.case_id}, {row.slide_id for row in found}
+    others = [
+        replace(row, label="") for row in rows if row.slide_id not in judged and patient_key(row.case_id) in patients
+    ]
+    return found + others, "test" if has_splits else "all labelled rows"
 
 
 def count_cohort(slides: Sequence[Slide], task: Task) -> Cohort:

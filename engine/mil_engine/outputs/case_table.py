@@ -2,21 +2,21 @@
 
 import csv
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from mil_engine.cohort.grouping import Grouping
-from mil_engine.core.errors import UsageError
+from mil_engine.core.errors import MilError, UsageError
 from mil_engine.core.records import Record
 from mil_engine.core.storage import require_version, write_text
 from mil_engine.inputs.features.discover import inputs_around
-from mil_engine.inputs.register import NUMBER
-from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_engine.outputs.text import sheet_text
+from mil_engine.outputs.whereabouts import locate
 from mil_engine.scoring.cases import Case, judge_case
 from mil_engine.scoring.result import Result
 
@@ -61,37 +61,30 @@ class CaseTable(Record):
             places = {*(earlier.inputs if earlier else ()), *(path.absolute() for path in inputs)}
             write_text(folder / RULE, cls(grouping=chosen, task=task, inputs=sorted(places)).model_dump_json())
 
-    def _waiting(self, results: Sequence[Result]) -> Iterator[Source]:
-        """A slide that was moved since it was scored is known by its content."""
-        places = {(result.source, NUMBER.sub("", result.slide_id)) for result in results}
-        names, contents = {name for _, name in places}, {result.content_hash for result in results}
-        for source in inputs_around(self.inputs):
-            name = NUMBER.sub("", source.name)
-            if (source.place, name) not in places and not (name in names and source.content() in contents):
-                yield replace(source.absolute(), slide_id=source.name)
-
     def cases(self, results: Sequence[Result]) -> list[Case]:
-        scored = {
-            Source(
-                result.slide_id, Path(result.source or result.slide_id), name=NUMBER.sub("", result.slide_id)
-            ): result
-            for result in results
-        }
-        waiting = [source for source in self._waiting(results) if source not in scored]
-        cases = []
-        for group in self.grouping.groups([*scored, *waiting]):
-            those = [scored[slide] for slide in group.slides if slide in scored]
-            missing = [*(slide.slide_id for slide in group.slides if slide not in scored), *group.missing]
-            case = judge_case(group.case_id, those, missing, self.task)
+        slides = locate(results, inputs_around(self.inputs))
+        groups, cases = self.grouping.groups(list(slides)), []
+        scored = [[result for slide in group.slides if (result := slides[slide])] for group in groups]
+        filed = Counter(content for those in scored for content in {each.content_hash for each in those if each.label})
+        for group, those in zip(groups, scored, strict=True):
+            missing = [*(slide.slide_id for slide in group.slides if not slides[slide]), *group.missing]
+            distinct = {result.content_hash or result.slide_id: result for result in those}
+            case = judge_case(group.case_id, list(distinct.values()), missing, self.task)
+            if twice := [each.slide_id for each in case.scored if each.content_hash and filed[each.content_hash] > 1]:
+                case = replace(case, reasons=[f"also filed under another case: {', '.join(twice)}", *case.reasons])
             if not group.is_stray:
                 cases.append(case)
             elif those:
-                reasons = ["the sheet or pattern gives this slide no case", *case.reasons]
-                cases.append(replace(case, label=None, reasons=reasons))
+                cases.append(replace(case, label=None, reasons=["this slide is of no known case", *case.reasons]))
         return sorted(cases, key=lambda case: case.case_id)
 
     def write(self, folder: Path, results: Sequence[Result]) -> None:
         _require_ours(folder)
+        try:
+            cases = self.cases(results)
+        except MilError:
+            (folder / CASES).unlink(missing_ok=True)  # or it would go on giving answers that new slides have overturned
+            raise
         rows: list[list[object]] = [[*COLUMNS, *(f"probability_{name}" for name in self.task.classes)]]
         rows += [
             [
@@ -100,6 +93,6 @@ class CaseTable(Record):
                 "; ".join(sorted([*(result.slide_id for result in case.scored), *case.unscored])),
                 *(case.probabilities.get(name) if case.label else None for name in self.task.classes),
             ]
-            for case in self.cases(results)
+            for case in cases
         ]
         write_text(folder / CASES, sheet_text(rows))

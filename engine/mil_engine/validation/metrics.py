@@ -94,6 +94,7 @@ def all_metrics(
     truth, predicted, probabilities = as_arrays(predictions)
     order, numbers = reporting.order(task), patient_numbers(each.slide for each in predictions)
     found |= headline(predictions, order) | patch_figures(predictions, task)
+    found["not_calibrated"] = sum(not (each.calibration and each.calibration.slides) for each in predictions)
     found["brier"] = float(((probabilities - np.eye(len(task.classes))[truth]) ** 2).sum(1).mean() / 2)
     found["confusion"] = confusion(truth, predicted, len(task.classes)).tolist()
     found["by_class"] = {

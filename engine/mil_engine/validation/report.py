@@ -64,6 +64,11 @@ def cautions(metrics: Metrics) -> list[str]:
     lines = []
     if metrics["auc"] is not None and metrics["intervals"]["auc"][0] <= 0.5:
         lines.append("These slides do not show that the model is better than chance: the AUC's interval reaches 0.5.")
+    if metrics.get("knows_training_slides") is False:
+        lines.append("This model keeps no record of its training slides. If any is among these, the figures flatter.")
+    if count := metrics.get("not_calibrated"):
+        whose = "a fold's model, which has fewer slides," if metrics["evaluated_on"] == "out-of-fold" else "the model"
+        lines.append(f"{count} slides are flagged because {whose} is not calibrated, so the flags say little here.")
     if failed := metrics.get("not_scored"):
         lines.append(f"{len(failed)} slides could not be scored, and are in no figure; each would go to a person.")
     if count := metrics.get("training_slides_left_out"):

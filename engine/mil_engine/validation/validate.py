@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mil_engine.backends.base import Progress, no_progress
-from mil_engine.cohort.copies import copies_together, marks_of, unseen
+from mil_engine.cohort.copies import marks_of, unseen
 from mil_engine.cohort.sheet import Sheets, read_sheets
 from mil_engine.cohort.slides import Slide, count_cohort, join, rows_to_judge
 from mil_engine.core.errors import InputError, UsageError
@@ -18,7 +18,6 @@ from mil_engine.model.bundle import FORMAT_VERSION, Manifest
 from mil_engine.model.card import Card
 from mil_engine.outputs.folder import Output
 from mil_engine.scorer import Scorer
-from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.result import Result
 from mil_engine.validation.adapt import Adaptation, require_enough, require_free, write_bundle
 from mil_engine.validation.finished import EVALUATION_FILES, earlier_metrics, require_room
@@ -45,8 +44,7 @@ def _results(
     """A result of format 1 lacks what adapting needs, so it is scored again. Only `output` is written to."""
     rest = []
     for slide in slides:
-        reading = Reading(slide.source, scorer.options)
-        found = (each.current(reading, scorer.models[0].blank(reading)) for each in stored if each.folder.is_dir())
+        found = (scorer.current(slide.source, each)[0] for each in stored if each.folder.is_dir())
         if result := next((each for each in found if each and each.quality.background), None):
             yield slide, result
         else:
@@ -83,7 +81,7 @@ def validate(
     rows, evaluated_on = rows_to_judge(read_sheets(sheets), sheets.labels)
     listed = join(rows, find_inputs(inputs), task)
     marks = {slide.source: marks_of(slide.source) for slide in listed}
-    slides = unseen(copies_together(listed, marks), marks, set(manifest.trained_on))
+    slides = unseen(listed, marks, set(manifest.trained_on))
     point = (adapt and adapt.point) or OperatingPoint.of(manifest.calibration)
     # A lab can add slides, mend one that failed or correct a label, and run it again into the same folder.
     identity = digest(bundle.hash, point if adapt else None)
@@ -103,7 +101,8 @@ def validate(
         "slide_hashes": sorted({mark for slide in results for mark in marks[slide.source]}),
         "model_hash": bundle.hash,
         "site_alone": site_alone(slides, task),
-        "training_slides_left_out": len(listed) - len(slides),
+        "training_slides_left_out": sum(slide.label is not None for slide in listed) - len(slides),
+        "knows_training_slides": bool(manifest.trained_on and (card.trained_on or not card.adapted_on)),
         "not_scored": {slide.slide_id: result.message for slide, result in found.items() if not result.label},
     }
     if not adapt:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mil_engine.model.task import Task
-from mil_engine.outputs.text import csv_text
+from mil_engine.outputs.text import sheet_text
 from mil_engine.validation.predictions import Prediction
 
 UNLABELLED = "unlabelled.csv"
@@ -28,4 +28,4 @@ def unlabelled_csv(predictions: Sequence[Prediction], task: Task) -> str:
         [rank, each.slide.slide_id, each.slide.case_id, task.classes[each.label], *each.probabilities.tolist()]
         for rank, each in enumerate(ranked(predictions), 1)
     )
-    return csv_text([header, *rows])
+    return sheet_text([header, *rows])
