@@ -71,7 +71,8 @@ def measure(client, name, places, seconds):
             pages.append(seconds_of(client, f"/?{next(queries)}"))
             time.sleep(2)
         list(looking)
-    return tiles, pages
+    alone = [seconds_of(client, f"/?{query}") for query in 4 * QUERIES]
+    return {"A tile": tiles, "The worklist, beside those tiles": pages, "The worklist, with no tiles": alone}
 
 
 def run(slide, model, folder, given):
@@ -95,13 +96,13 @@ def run(slide, model, folder, given):
             print(f"{given.results:,} results were read {time.perf_counter() - start:.1f} s after the start")
             client.get("/results.csv")
             client.post("/slides", json={"slide": f"busy{slide.suffix}"}).raise_for_status()
-            tiles, pages = measure(client, "viewed", list(result.patch_map.coords), given.seconds)
+            measured = measure(client, "viewed", list(result.patch_map.coords), given.seconds)
             if client.get("/slides/busy").json()["status"] != "running":
                 sys.exit("the scoring ended too soon; take a larger slide, or fewer --seconds")
         finally:
             server.terminate()
     print("| | Requests | p50 | p95 | Worst |\n|---|---|---|---|---|")
-    for title, times in (("A tile", tiles), ("The worklist", pages)):
+    for title, times in measured.items():
         cells = (f"{1000 * each:.0f} ms" for each in np.percentile(times, [50, 95, 100]))
         print(f"| {title} | {len(times):,} | {' | '.join(cells)} |")
 

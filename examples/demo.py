@@ -34,6 +34,7 @@ def main(folder):
     results = folder / "results" / "unseen"
     print(f"\nThe lesion was planted at x = {lesion.x}, y = {lesion.y}, up and right of the centre.")
     print(f"Heatmap: {results / 'heatmap.png'}\nReport:  {results / 'report.html'}")
+    print(f"To zoom in and review it: cd {folder} && {Path(sys.executable).with_name('mil-serve')} --slides .")
     print("This model is for the demo only. Train your own before you score real slides.")
 
 

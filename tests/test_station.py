@@ -4,6 +4,8 @@ import io
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from itertools import groupby
 
 import numpy as np
 import openslide
@@ -18,6 +20,9 @@ from mil_engine.cohort.matching import match_files
 from mil_engine.cohort.sheet import Sheets, read_sheets
 from mil_engine.inputs.discover import find_slides
 from mil_engine.model.task import Calibration, Task
+from mil_engine.scoring.cases import Case
+from mil_engine.service.query import Query, select
+from mil_engine.service.worklist import Entry
 from station import serving
 from synthetic import draw_tissue, write_svs
 
@@ -52,15 +57,15 @@ def test_tiles_of_real_slides_are_openslides_pixels(shared, station):
     station.drop(real / "cmu-1-small-region.svs", "cmu.svs")
     whole = openslide.OpenSlide(real / "cmu-1-small-region.svs").read_region((0, 0), 0, (2220, 2967)).convert("RGB")
     for name in ("cmu", "series"):
-        for zoom, column, row in ((0, 2, 2), (0, 4, 5), (1, 1, 2), (3, 0, 0)):
-            left, top, span = (each * 512 << zoom for each in (column, row, 1))
+        for zoom, column, row in ((0, 4, 4), (0, 8, 11), (1, 2, 5), (4, 0, 0)):
+            left, top, span = (each * 256 << zoom for each in (column, row, 1))
             part = whole.crop((left, top, min(left + span, 2220), min(top + span, 2967))).reduce(2**zoom)
             part.save(stream := io.BytesIO(), "JPEG", quality=90, subsampling=0)
             wanted = np.asarray(part, int)
             found = tile(station, name, zoom, column, row)
             assert found.shape == wanted.shape
             assert np.abs(found - wanted).mean() < np.abs(Image.open(stream) - wanted).mean() + (3 if zoom else 0.1)
-    for absent in ("0/5_0", "0/0_6", "4/0_0", "-1/0_0", "0/-1_0", f"{10**30}/0_0", f"0/{10**30}_0"):
+    for absent in ("0/9_0", "0/0_12", "5/0_0", "-1/0_0", "0/-1_0", f"{10**30}/0_0", f"0/{10**30}_0"):
         assert station.client.get(f"/slides/cmu/tiles/{absent}.jpg").status_code == 404
 
 
@@ -72,8 +77,8 @@ def test_no_tile_shows_the_label_or_the_macro_image(station):
     station.settle()
     assert set(openslide.OpenSlide(station.slides / "a.svs").associated_images) == {"label", "macro"}
     statuses = [station.client.get(f"/slides/a/tiles/{zoom}/0_0.jpg").status_code for zoom in range(6)]
-    assert statuses == [200, 200, 404, 404, 404, 404]
-    assert min(tile(station, "a", zoom, 0, 0)[..., 2].min() for zoom in (0, 1)) > 50
+    assert statuses == [200, 200, 200, 404, 404, 404]
+    assert min(tile(station, "a", zoom, 0, 0)[..., 2].min() for zoom in range(3)) > 50
 
 
 def test_a_slide_is_found_within_the_scan_folder_and_never_read_outside_it(lab, station, tmp_path):
@@ -83,7 +88,7 @@ def test_a_slide_is_found_within_the_scan_folder_and_never_read_outside_it(lab, 
     (station.slides / "done").mkdir()
     (station.slides / "a.svs").rename(station.slides / "done" / "a.svs")
     (station.slides / "private.svs").symlink_to(tmp_path / "private.svs")
-    assert tile(station, "a", 1, 0, 0).shape == (384, 512, 3)
+    assert tile(station, "a", 2, 0, 0).shape == (192, 256, 3)
     assert "outside the scan folder" in station.client.get("/slides/private/view").text
     assert station.client.get("/slides/private/tiles/0/0_0.jpg").status_code == 404
     assert station.client.post("/slides/private/retry", json={}).status_code == 404
@@ -145,6 +150,50 @@ def test_a_label_never_passes_to_the_slide_that_took_its_name(lab, station, tmp_
     review(station, "scan~2", "normal")
     assert labelled_files(station, tmp_path) == {"scan.svs": "normal"}
     assert [row["reviewer_label"] for row in read_csv(tmp_path / "reviews.csv")] == ["tumor", "normal"]
+
+
+def test_a_label_never_passes_to_a_namesake_when_its_own_slide_is_gone(lab, station, tmp_path):
+    station.drop(lab.slide(13), "x/HE.svs")
+    station.drop(lab.slide(12), "y/HE.svs")
+    review(station, "HE", "tumor")
+    (station.slides / "x" / "HE.svs").unlink()
+    assert labelled_files(station, tmp_path) == {}
+
+
+def test_training_and_validation_take_the_sheet(lab, station, tmp_path):
+    for number in range(12, 18):
+        station.drop(lab.slide(number), f"{number}/HE.svs")
+    for result in station.jobs.table.results():
+        review(station, result.slide_id, result.label, note="seen")
+    (tmp_path / "reviews.csv").write_bytes(station.client.get("/reviews.csv").content)
+    given = "--labels", tmp_path / "reviews.csv", "--out"
+    cli("mil-validate", station.slides, "--model", lab.bundle, *given, tmp_path / "v")
+    cli("mil-train", "extract", station.slides, "--encoder", lab.bundle, "--out", tmp_path / "f")
+    cli("mil-train", "evaluate", lab.checkpoint, "--features", tmp_path / "f", *given, tmp_path / "e")
+    for name in "ve":
+        metrics = json.loads((tmp_path / name / "metrics.json").read_text())
+        assert (metrics["slides"], metrics["accuracy"]) == (6, 1)
+
+
+def test_a_subtyping_model_has_no_positives_and_one_probability_column(lab, scorer, tmp_path):
+    scorer.score(lab.slide(13), tmp_path / "out")
+    bundle = edited_bundle(lab, tmp_path / "m.mil", task=Task(classes=["A", "B"], has_negative=False), checked=None)
+    with serving(bundle, tmp_path) as station:
+        station.client.get("/reviews.csv")
+        page = station.client.get("/").text
+    assert "Probability of<br>B" in page and "Scored for other classes" in page and "Positive <b>" not in page
+    assert 'class="label positive">tumor' in page
+
+
+def test_pages_of_the_worklist_hold_each_slide_once_and_keep_cases_together():
+    entries = [Entry(f"s{number}", datetime.fromtimestamp(number * 7919 % 250)) for number in range(250)]
+    sevens = [Case(str(number), None, "", [], [], [], {}) for number in range(36)]
+    cases = {entry.slide_id: sevens[number // 7] for number, entry in enumerate(entries)}
+    pages = [select(entries, cases, Query(offset=offset)).groups for offset in (0, 100, 200, 300)]
+    assert [sum(len(group) for _, group in page) for page in pages] == [100, 100, 50, 0]
+    rows = [(case.case_id, entry.slide_id) for page in pages for case, group in page for entry in group]
+    assert sorted(rows) == sorted((case.case_id, name) for name, case in cases.items())
+    assert len(list(groupby(case for case, _ in rows))) == 36
 
 
 def test_classes_that_start_like_a_formula_come_back_as_they_were(lab, tmp_path):

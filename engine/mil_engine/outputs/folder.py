@@ -1,6 +1,8 @@
 """A slide's folder of outputs. `result.json` comes last, so it marks the rest as complete."""
 
+import fnmatch
 import json
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -146,10 +148,10 @@ class Output:
 
     def sweep(self, may_stop: MayStop = never_stop) -> None:
         """Remove what killed writers left. Among outputs that have no result yet it stays, to mark them as ours."""
-        for folder in self.folder.glob("[!.]*/"):
+        for folder in self.folder.glob("[!.]*"):
             may_stop()
             with suppress(OSError):
-                if any(folder.glob(STAGING)):
+                if not folder.is_symlink() and fnmatch.filter(os.listdir(folder), STAGING):  # noqa: PTH208
                     with name_lock(self.folder, folder.name):
                         if (folder / RESULT_FILE).exists() or not any((folder / name).exists() for name in OUTPUTS):
                             _clear_staging(folder)

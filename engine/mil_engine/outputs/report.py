@@ -6,6 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from mil_engine.model.task import HOT
 from mil_engine.outputs.pictures import GLOW, image_bytes
 from mil_engine.outputs.scene import Scene, data_uri, scene_of
 from mil_engine.outputs.shown import Shown
@@ -23,7 +24,7 @@ def _colour_bar() -> str:
 
 def slide_page(template: str, result: Result, scene: Scene | None, **more: object) -> str:
     """`template` is `slide.html`, or extends it."""
-    return render("mil_engine", template, result=result, scene=scene, colour_bar=_colour_bar(), **more)
+    return render("mil_engine", template, result=result, scene=scene, hot=HOT, colour_bar=_colour_bar(), **more)
 
 
 def slide_report(shown: Shown) -> bytes:

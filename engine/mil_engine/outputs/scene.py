@@ -11,6 +11,7 @@ from PIL import Image
 from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.records import Record
 from mil_engine.inputs.features.bag import Layout
+from mil_engine.model.task import HOT
 from mil_engine.outputs.outlines import outlines
 from mil_engine.outputs.pictures import GLOW, image_bytes, left_out_cells, paint, tinted
 from mil_engine.outputs.shown import Shown
@@ -82,7 +83,8 @@ def _top_patches(layout: Layout, scores: Floats, regions: Sequence[Region], coun
 
 
 def _spots(layout: Layout, scores: Floats, regions: Sequence[Region]) -> list[Spot]:
-    wanted = FEWEST_SPOTS - len(regions)
+    is_subtype = not regions and scores.max() >= HOT
+    wanted = MOST_CLOSE_UPS if is_subtype else FEWEST_SPOTS - len(regions)
     listed = [*regions[:MOST_SPOTS], *(_top_patches(layout, scores, regions, wanted) if wanted > 0 else ())]
     spots = []
     for number, (region, outline) in enumerate(zip(listed, outlines(layout.coords, layout.size, listed), strict=True)):

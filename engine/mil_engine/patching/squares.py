@@ -10,7 +10,7 @@ from mil_engine.patching.geometry import coarsest
 from mil_engine.patching.patches import Patches
 from mil_engine.patching.reader import read_batches
 
-READ_PX = 512
+READ_PX = 256
 
 
 class Squares:
@@ -26,6 +26,7 @@ class Squares:
         """At level-0 `corners` [N, 2], in the slide's own colours. None for a square that touches a damaged tile."""
         level = coarsest(self.slide.levels, downsample)
         corners = np.rint(corners / level.downsample).astype(np.int64)
-        patches = Patches(self._tiles(level), corners, self.pixels_read(side, downsample), side, "bilinear")
+        read = self.pixels_read(side, downsample)
+        patches = Patches(self._tiles(level), corners, read, side, "bilinear" if read % side else "box")
         squares = [square for (square,) in read_batches(patches, 1)]
         return [None if damaged else square for square, damaged in zip(squares, patches.damaged(), strict=True)]

@@ -14,7 +14,7 @@ from mil_engine.inputs.source import SLIDE_SUFFIXES, Source
 from mil_engine.outputs.case_table import CASES, CaseTable
 from mil_engine.outputs.table import TABLE
 from mil_engine.scoring.result import Result
-from mil_engine.service.metrics import Drift, Metrics
+from mil_engine.service.metrics import Metrics
 from mil_engine.service.review_sheet import review_sheet
 from mil_engine.service.reviews import Review, Reviews, add_review, set_dismissed
 from mil_engine.service.scans import is_inside
@@ -189,7 +189,7 @@ def watching_routes(site: Site, metrics: Metrics) -> APIRouter:
 
     @routes.get("/metrics")
     def prometheus_metrics() -> Response:
-        drift = Drift.of(site.worklist.entries(), site.bundle)
+        _, drift = site.entries_and_drift()
         text = metrics.text(len(site.jobs.unfinished()), site.scans.is_lost, drift)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import nlargest
+from operator import attrgetter
 from statistics import fmean, median
 from typing import Self
 
@@ -12,7 +14,7 @@ from mil_engine.model.bundle import Bundle
 from mil_engine.scoring.result import Result
 from mil_engine.service.worklist import Entry
 
-RECENT = 100
+RECENT, EARLIER = 100, 1000
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,8 @@ class Drift:
     def of(cls, entries: Sequence[Entry], bundle: Bundle) -> Self:
         model, summary = bundle.hash, bundle.manifest.summary
         own = [entry for entry in entries if entry.result and entry.result.model_hash == model]
-        own.sort(key=lambda entry: entry.when, reverse=True)
-        return cls(
-            Stretch.of(own[:RECENT]), Stretch.of(own[RECENT : 11 * RECENT]), summary.usual_distance, summary.limit
-        )
+        own = nlargest(RECENT + EARLIER, own, key=attrgetter("when"))
+        return cls(Stretch.of(own[:RECENT]), Stretch.of(own[RECENT:]), summary.usual_distance, summary.limit)
 
 
 class Metrics:

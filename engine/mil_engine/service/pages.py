@@ -24,7 +24,6 @@ from mil_engine.outputs.text import render
 from mil_engine.scoring.regions import find_regions
 from mil_engine.scoring.result import Result
 from mil_engine.service.advice import advise
-from mil_engine.service.metrics import Drift
 from mil_engine.service.pyramids import Pyramids
 from mil_engine.service.query import PAGE_ROWS, Query, by_urgency, select
 from mil_engine.service.site import Site, url_of
@@ -60,15 +59,15 @@ def page_routes(site: Site, is_watched: bool) -> APIRouter:
 
     @routes.get("/")
     def worklist_page(query: Annotated[Query, fastapi.Query()]) -> HTMLResponse:
-        is_ready, entries, today = worklist.is_ready, worklist.entries(), date.today()
+        is_ready, (entries, drift), today = worklist.is_ready, site.entries_and_drift(), date.today()
         values = {
             "page": select(entries, worklist.cases, query),
             "query": query,
             "page_rows": PAGE_ROWS,
             "periods": {"Any day": None, "Today": today, "7 days": today - timedelta(6)},
-            "is_ready": is_ready or bool(entries),
+            "is_ready": is_ready,
             "is_empty": not entries,
-            "drift": Drift.of(entries, site.bundle),
+            "drift": drift,
             "problems": site.problems(),
             "case_error": worklist.case_error,
             "has_cases": (site.out / CASES).exists(),
@@ -86,7 +85,8 @@ def page_routes(site: Site, is_watched: bool) -> APIRouter:
     def next_slide(after: str = "") -> RedirectResponse:
         """The next that is not yet reviewed: of the same case if it has one left, else down the worklist."""
         entries, cases = worklist.entries(), worklist.cases
-        ids = [each.slide_id for each in by_urgency([e for e in entries if "unreviewed" in e.filters], cases)]
+        groups = by_urgency([entry for entry in entries if "unreviewed" in entry.filters], cases)
+        ids = [entry.slide_id for group in groups for entry in group]
         ids = ids[ids.index(after) + 1 :] if after in ids else ids
         ids = [name for name in ids if after in cases and cases.get(name) is cases[after]] or ids
         return RedirectResponse(f"{url_of(ids[0])}/view" if ids else "/", 303)

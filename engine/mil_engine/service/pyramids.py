@@ -15,7 +15,7 @@ from mil_engine.patching.squares import Squares
 from mil_engine.scoring.result import Result
 from mil_engine.service.scans import ScanFolder, SlideGoneError
 
-TILE_PX = 512
+TILE_PX = 256
 MOST_READ_PX = 4096
 MOST_OPEN, IDLE_S = 8, 60
 

@@ -1,10 +1,10 @@
 """A page of the worklist: the slides that were asked for, by case, the most urgent first."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from itertools import groupby
+from operator import attrgetter
 from typing import Annotated, Literal
 from urllib.parse import urlencode
 
@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from mil_engine.cohort.columns import key
 from mil_engine.scoring.cases import Case
-from mil_engine.service.worklist import Entry, Urgency
+from mil_engine.service.worklist import ORDER, Entry, Urgency
 
 PAGE_ROWS = 100
 Day = Annotated[date | None, BeforeValidator(lambda given: given or None)]
@@ -38,17 +38,19 @@ class Page:
     """For each filter, within the search and the dates."""
 
 
-def by_urgency(entries: Sequence[Entry], cases: Mapping[str, Case]) -> list[Entry]:
-    """A case stands where its most urgent slide would, and one that needs review as if its slides did."""
-    groups: dict[int, list[Entry]] = {}
-    for entry in sorted(entries, key=lambda entry: entry.order):
-        groups.setdefault(id(cases.get(entry.slide_id, entry)), []).append(entry)
-
-    def urgency(group: list[Entry]) -> Urgency:
-        own, case = group[0].order[0], cases.get(group[0].slide_id)
-        return Urgency.FLAGGED if own == Urgency.OTHER and case and case.reasons else own
-
-    return [entry for group in sorted(groups.values(), key=urgency) for entry in group]
+def by_urgency(entries: Sequence[Entry], cases: Mapping[str, Case]) -> Iterator[list[Entry]]:
+    """The slides of each case. It stands where its most urgent one would, and if it needs review, as if that did."""
+    groups: dict[int, list[Entry]] = defaultdict(list)
+    for entry in sorted(entries, key=ORDER):
+        groups[id(cases.get(entry.slide_id, entry))].append(entry)
+    held = []
+    for group in groups.values():
+        urgency, case = group[0].order[0], cases.get(group[0].slide_id)
+        if urgency < Urgency.OTHER or (urgency == Urgency.OTHER and case and case.reasons):
+            yield group
+        else:
+            held.append(group)
+    yield from held
 
 
 def select(entries: Sequence[Entry], cases: Mapping[str, Case], query: Query) -> Page:
@@ -61,7 +63,14 @@ def select(entries: Sequence[Entry], cases: Mapping[str, Case], query: Query) ->
             for entry in entries
             if word in entry.words or ((case := cases.get(entry.slide_id)) and word in key(case.case_id))
         ]
-    counts = Counter(name for entry in entries for name in entry.filters)
-    rows = by_urgency([entry for entry in entries if query.show in entry.filters], cases)[query.offset :][:PAGE_ROWS]
-    groups = [list(group) for _, group in groupby(rows, lambda entry: id(cases.get(entry.slide_id, entry)))]
-    return Page([(cases.get(group[0].slide_id), group) for group in groups], counts)
+    counts = Counter[str]()
+    for filters, count in Counter(map(attrgetter("filters"), entries)).items():
+        counts.update(dict.fromkeys(filters, count))
+    groups, start = [], -query.offset
+    for group in by_urgency([entry for entry in entries if query.show in entry.filters], cases):
+        if start >= PAGE_ROWS:
+            break
+        if start + len(group) > 0:
+            groups.append((cases.get(group[0].slide_id), group[max(-start, 0) : PAGE_ROWS - start]))
+        start += len(group)
+    return Page(groups, counts)

@@ -23,17 +23,17 @@ def _free_text(text: str) -> str:
     return f"“{text}”" if key(text) in SPLITS else text
 
 
-def _place(entry: Entry, result: Result, scans: ScanFolder, is_latest: bool, has_namesakes: bool) -> str | None:
+def _place(entry: Entry, result: Result, scans: ScanFolder, is_latest: bool) -> str | None:
     """Where its slide is or was. None if a label by that name could land on another slide."""
     now = scans.at_its_path(result)
     if now and is_latest and now.path.stat().st_ctime < entry.when.timestamp():
         return result.source
-    if not (now or has_namesakes):
-        return result.source
+    if not (now or scans.named(name_of(result))):
+        return result.source if is_latest else None
     try:
         return scans.slide_of(result).place
     except SlideGoneError:
-        return result.source if result.source and is_latest and not now else None
+        return None
 
 
 def _path_cell(place: str, name: str, folders: Counter[tuple[str, PurePath]]) -> str:
@@ -50,17 +50,18 @@ def review_sheet(entries: Sequence[Entry], cases: Mapping[str, Case], scans: Sca
         raise ReviewError(unreadable)
     by_time = sorted(entries, key=lambda entry: (entry.when, len(entry.slide_id), entry.slide_id))
     results = [result for entry in by_time if (result := entry.result or entry.failure)]
-    names, latest = Counter(key(name_of(each)) for each in results), {each.source: each for each in results}
+    names = Counter(key(name_of(result)) for result in results)
+    # Format 1 recorded no path, so any later namesake may have taken such a slide's place.
+    latest = {place: result for result in results for place in (result.source, key(name_of(result)))}
     rows, folders = [COLUMNS], Counter[tuple[str, PurePath]]()
     for entry in sorted(entries, key=lambda entry: entry.slide_id):
         if not ((result := entry.result) and (review := entry.review)):
             continue
         name, case = name_of(result), cases.get(entry.slide_id)
-        has_namesakes = names[key(name)] > 1
-        if (place := _place(entry, result, scans, latest[result.source] is result, has_namesakes)) is None:
-            cell, label = f"{entry.slide_id} (replaced)", ""
+        if (place := _place(entry, result, scans, latest[result.source or key(name)] is result)) is None:
+            cell, label = f"{entry.slide_id} (gone)", ""
         else:
-            cell, label = _path_cell(place, name, folders) if has_namesakes else name, review.label
+            cell, label = _path_cell(place, name, folders) if names[key(name)] > 1 else name, review.label
         verdict = "agreed" if review.label == result.label else "corrected"
         rest = verdict, result.label or "", review.label, review.note, review.reviewer, review.reviewed_at
         rows.append([cell, case.case_id if case else "", label, "", *map(_free_text, (*rest, entry.slide_id))])

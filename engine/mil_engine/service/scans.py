@@ -47,7 +47,7 @@ class ScanFolder:
         """A share that was unmounted leaves an empty folder."""
         return not os.access(self.path, os.R_OK) or (self._was_mounted and not os.path.ismount(self.path))
 
-    def _named(self, name: str) -> list[Source]:
+    def named(self, name: str) -> list[Source]:
         with self._listing:
             if time.monotonic() > self._listed_at + LISTING_LASTS_S:
                 self._by_name = defaultdict(list)
@@ -67,7 +67,7 @@ class ScanFolder:
     def _candidates(self, result: Result) -> Iterator[Source]:
         if source := self.at_its_path(result):
             yield source
-        yield from (source for source in self._named(name_of(result)) if source.lies_within(self.path))
+        yield from (source for source in self.named(name_of(result)) if source.lies_within(self.path))
 
     def is_slide_of(self, source: Source, result: Result) -> bool:
         """Format 1 knows its slide only by size and time, and by the options, of which the scale is in the result."""

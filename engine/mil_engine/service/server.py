@@ -3,6 +3,7 @@
 import logging
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,9 @@ from mil_engine.service.metrics import Metrics
 from mil_engine.service.watch import POLL_S, Watcher
 
 log = logging.getLogger(__name__)
+
+# A tile takes Python's lock dozens of times. While the worklist is built, it would wait 5 ms for it each time.
+SWITCH_S = 0.0005
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ def serve(scorer: Scorer, output: Output, settings: Settings, on_result: Callabl
         raise UsageError(
             f"cannot listen on {host}:{settings.port} ({error.strerror}); choose another --port"
         ) from error
+    # Connections inherit it. Without it, each small answer waits 40 ms for the client's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def finished(result: Result) -> None:
         metrics.count(result)
@@ -75,6 +81,7 @@ def serve(scorer: Scorer, output: Output, settings: Settings, on_result: Callabl
             finally:
                 server.should_exit = True
 
+        sys.setswitchinterval(SWITCH_S)
         log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         with ThreadPoolExecutor(1, "mil-watch") as pool:
             watching = pool.submit(keep_watch)

@@ -9,9 +9,10 @@ from fastapi import HTTPException
 from mil_engine.outputs.folder import OUTPUTS
 from mil_engine.scoring.result import RESULT_FILE, Result
 from mil_engine.service.jobs import Jobs
+from mil_engine.service.metrics import Drift
 from mil_engine.service.reviews import REVIEW_FILE
 from mil_engine.service.scans import ScanFolder, is_inside
-from mil_engine.service.worklist import Worklist
+from mil_engine.service.worklist import Entry, Worklist
 
 
 def url_of(slide_id: str) -> str:
@@ -22,6 +23,13 @@ class Site:
     def __init__(self, jobs: Jobs, slides: Path) -> None:
         self.jobs, self.out, self.bundle = jobs, jobs.output.folder, jobs.scorer.bundle
         self.scans, self.worklist = ScanFolder(slides, jobs.scorer.options), Worklist(jobs)
+        self._drift: tuple[int, Drift] | None = None
+
+    def entries_and_drift(self) -> tuple[list[Entry], Drift]:
+        version, entries, known = self.worklist.version, self.worklist.entries(), self._drift
+        if not (known and known[0] == self.worklist.version):
+            self._drift = known = version, Drift.of(entries, self.bundle)
+        return entries, known[1]
 
     def stored_file(self, slide_id: str, name: str) -> Path:
         path = self.out / slide_id / name

@@ -1,5 +1,6 @@
 """Every slide of the results folder with its review and its case, kept in memory so that a page need not wait."""
 
+import gc
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import IntEnum
 from functools import cached_property
+from operator import attrgetter
 
 from mil_engine.cohort.columns import key
 from mil_engine.core.errors import MilError
@@ -20,7 +22,9 @@ from mil_engine.service.reviews import REVIEW_FILE, Review, ReviewError, Reviews
 
 PATIENCE_S = 0.1
 REST_FACTOR, LONGEST_REST_S = 9, 15
+MANY = 5000
 NO_REVIEWS = Reviews()
+ORDER = attrgetter("order")
 
 
 class Urgency(IntEnum):
@@ -104,7 +108,9 @@ class Worklist:
         self.cases: dict[str, Case] = {}
         self.case_error = ""
         self.is_ready = False
-        self._lock, self._rest_until = threading.Lock(), 0.0
+        self.version = 0
+        """It rises whenever a stored result may have changed."""
+        self._lock, self._rest_until, self._scan_s = threading.Lock(), 0.0, 0.0
         self._scanning = self._start_scan()
         jobs.listeners.append(lambda result: self.note(result.slide_id))
 
@@ -128,6 +134,7 @@ class Worklist:
             if result := self._jobs.output.stored(slide_id):
                 entry = self._entry(result, (self._out / slide_id / RESULT_FILE).stat().st_mtime)
                 self._noted[slide_id] = self._entries[slide_id] = entry
+                self.version += 1
                 return entry
         return None
 
@@ -155,10 +162,15 @@ class Worklist:
             cases, error = table.cases([result for _, result in written]) if table else [], ""
         except (MilError, OSError) as raised:
             cases, error = [], str(raised)
-        entries, by_slide = {name: entry for name, (_, entry) in self._scanned.items()}, _case_of_slide(cases)
+        in_order = sorted((entry for _, entry in self._scanned.values()), key=ORDER)  # so a page sorts them at once
+        entries, by_slide = {entry.slide_id: entry for entry in in_order}, _case_of_slide(cases)
+        if len(entries) > MANY and not self.is_ready:
+            gc.freeze()  # or each full collection would walk them all, and halt every request for that long
         with self._lock:
+            self.version += 1
             self._entries, self.cases, self.case_error, self.is_ready = entries | self._noted, by_slide, error, True
-        self._rest_until = time.monotonic() + min(REST_FACTOR * (time.monotonic() - start), LONGEST_REST_S)
+        self._scan_s = time.monotonic() - start
+        self._rest_until = time.monotonic() + min(REST_FACTOR * self._scan_s, LONGEST_REST_S)
 
     def _start_scan(self) -> threading.Thread:
         thread = threading.Thread(target=self._scan, name="mil-worklist", daemon=True)
@@ -166,13 +178,14 @@ class Worklist:
         return thread
 
     def entries(self, wait: bool = False) -> list[Entry]:
-        """Starts a scan if one is due, and waits a moment for it. `wait` waits for a whole new one."""
+        """Starts a scan if one is due, and waits for it where scans are quick. `wait` waits for a whole new one."""
         if wait:
             self._scanning.join()
         with self._lock:
             if not self._scanning.is_alive() and (wait or time.monotonic() >= self._rest_until):
                 self._scanning = self._start_scan()
-        self._scanning.join(None if wait else PATIENCE_S)
+        if wait or self._scan_s < PATIENCE_S:
+            self._scanning.join(None if wait else PATIENCE_S)
         unfinished, unsaved, now = self._jobs.unfinished(), dict(self._jobs.unsaved), datetime.now()
         with self._lock:
             entries = dict(self._entries)

@@ -1,7 +1,7 @@
 // The slide's tiles from the service: the nearest to the centre first, and none that has left the view.
 class Tiles {
   static AT_ONCE = 4;
-  static KEPT = 200;
+  static KEPT = 800;
   static RETRY_MS = 5000;
 
   constructor(url, tiling) {

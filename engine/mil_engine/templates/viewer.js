@@ -63,7 +63,7 @@ const ringOf = ([x, y, width, height]) => [[x, y], [x + width, y], [x + width, y
 // Returns what the reader must know about the pixels shown.
 function drawTissue(pen) {
   const layers = tiles ? tiles.visible(camera.box, camera.scale * devicePixelRatio) : closeUps;
-  const hasPixels = Boolean(scene.left_out);
+  const hasPixels = Boolean(scene.left_out); // else the overview only marks where the patches lie
   Object.assign(pen.context, { fillStyle: "#fff" }).fillRect(...pen.place(bounds));
   if (hasPixels || !tiles) pen.image(overview, { smooth: hasPixels });
   for (const layer of layers) {
@@ -131,7 +131,7 @@ function draw() {
 function remember() {
   const state = new URLSearchParams({ x: camera.x.toFixed(1), y: camera.y.toFixed(1), scale: camera.scale.toPrecision(6), region: chosen + 1 });
   for (const control of controls) state.set(control.id, control.type === "checkbox" ? Number(control.checked) : control.value);
-  history.replaceState(null, "", `#${state}`);
+  if (location.hash !== `#${state}`) history.replaceState(null, "", `#${state}`);
 }
 
 function recall() {
