@@ -68,9 +68,14 @@ def station(lab, tmp_path):
         yield station
 
 
+def follow(link):
+    with link.page.expect_event("load"):
+        link.click()
+
+
 def drawn(page):
     """The viewer's pixels, once all its tiles have come."""
-    page.wait_for_function("() => viewer.ariaBusy === 'false'")
+    page.wait_for_function("() => window.viewer?.ariaBusy === 'false'")
     content = base64.b64decode(page.evaluate("() => picture.toDataURL()").partition(",")[2])
     return np.asarray(Image.open(io.BytesIO(content)).convert("RGB"), int)
 
@@ -147,7 +152,7 @@ def test_a_click_or_a_key_centres_and_outlines_a_region(viewing, page):
 
 def test_gestures_and_controls_agree_with_the_view_after_back_and_forward(viewing, page):
     page.goto(f"{viewing.address}/?show=positive")
-    page.get_by_role("link", name=NAME).click()
+    follow(page.get_by_role("link", name=NAME))
     fitted = page.evaluate("() => camera.scale")
     page.click("#zoom-in")
     page.mouse.move(600, 400)
@@ -161,7 +166,7 @@ def test_gestures_and_controls_agree_with_the_view_after_back_and_forward(viewin
     page.fill("#opacity", "0.2")
     page.check("#show-left-out")
     left = drawn(page)
-    page.click("#back")
+    follow(page.locator("#back"))
     expect(page.locator("#filters [aria-current=true]")).to_contain_text("Positive")
     page.go_back()
     assert (page.input_value("#opacity"), page.is_checked("#show-left-out")) == ("0.2", True)
@@ -214,10 +219,10 @@ def test_a_review_is_kept_beside_the_result_and_its_note_stays_text(lab, station
     page.get_by_label("Your name").press("Enter")
     page.get_by_role("button", name="Correct to normal").click()
     expect(page.locator("#history li")).to_have_text([re.compile(f"Corrected to normal.*Zoë.*{HOSTILE}", re.S)])
-    page.click("#next")
+    follow(page.locator("#next"))
     page.get_by_role("button", name="Agree: normal").click()
     expect(page.locator("#history")).to_contain_text(re.compile("Agreed: normal.*Zoë", re.S))
-    page.click("#next")
+    follow(page.locator("#next"))
     expect(page.locator("#filters")).to_contain_text("Not yet reviewed 0")
     assert f"Corrected to normal, Zoë: {HOSTILE}" in page.inner_text("table")
     with page.expect_download() as download:
@@ -257,7 +262,7 @@ def test_a_result_of_format_1_is_listed_shown_and_reviewed(shared, tmp_path, pag
     with serving(released / "model.mil", tmp_path) as station:
         page.goto(station.address)
         expect(page.locator("#rows .positive")).to_have_text("tumor")
-        page.get_by_role("link", name="unseen").click()
+        follow(page.get_by_role("link", name="unseen"))
         expect(page.locator("#absence")).to_contain_text("earlier version")
         page.wait_for_function("() => document.getElementById('stored-heatmap').naturalWidth > 0")
         page.get_by_role("button", name="Agree").click()
@@ -363,7 +368,7 @@ def test_the_pages_work_behind_the_token(lab, tmp_path, page):
         page.goto(station.address.replace("//", "//anyone:sesame@"))
         expect(page.locator("#updated")).to_contain_text("Updated")
         page.fill("[name=q]", "a")
-        page.get_by_role("link", name="a", exact=True).click()
+        follow(page.get_by_role("link", name="a", exact=True))
         page.get_by_role("button", name="Agree").click()
         expect(page.locator("#history")).to_contain_text("Agreed")
         assert drawn(page).std() > 20 and page.is_hidden("#viewer-note")
