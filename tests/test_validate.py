@@ -176,6 +176,7 @@ def test_a_result_gives_its_patches_as_its_files_have_them(lab, scorer, tmp_path
         assert patches.size == int(rows[0]["size"]) and patches.exact.all() and patches.heatmap.width >= 1024
         assert patches.png == (tmp_path / "slide_13" / "heatmap.png").read_bytes()
     assert written == reused
+    assert "6 normal, 6 tumor slides" in (tmp_path / "slide_13" / "report.html").read_text()
 
 
 def test_a_training_patient_is_known_by_an_unlabelled_row_too(lab, tmp_path):

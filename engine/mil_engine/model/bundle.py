@@ -142,6 +142,10 @@ class Bundle:
         return digest(graphs, manifest.model_dump_json(include=deciding, exclude_unset=True))  # unset: an older format
 
     @property
+    def card(self) -> list[tuple[str, str]]:
+        return card_rows(self.manifest, self.manifest.card)
+
+    @property
     def recipe(self) -> Recipe:
         if self.manifest.recipe is None:
             raise ModelError(

@@ -28,7 +28,8 @@ def slide_page(template: str, result: Result, scene: Scene | None, **more: objec
 
 
 def slide_report(shown: Shown) -> bytes:
-    return slide_page("slide.html", shown.result, scene_of(shown) if shown.evidence.layout else None).encode()
+    scene = scene_of(shown) if shown.evidence.layout else None
+    return slide_page("slide.html", shown.result, scene, card=shown.evidence.card).encode()
 
 
 def stored_scene(report: Path) -> Scene | None:

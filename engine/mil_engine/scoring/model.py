@@ -1,6 +1,7 @@
 """A loaded model: from an open input to its answer, and the evidence for that."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,6 +34,7 @@ class Evidence:
     section: Section | None
     encoded: Mask | None = None
     """None if all were."""
+    card: Sequence[tuple[str, str]] = ()
 
     @property
     def exact(self) -> Mask:
@@ -165,4 +167,4 @@ class Model:
             **evidence.extent(label),
             "seconds": seconds.with_total(),
         }
-        return self.blank(reading).model_copy(update=fields), evidence
+        return self.blank(reading).model_copy(update=fields), replace(evidence, card=self.bundle.card)

@@ -98,8 +98,9 @@ def page_routes(site: Site, is_watched: bool) -> APIRouter:
             tiling = asdict(pyramids.of(result).tiling)
         except InputError as error:
             absence = str(error)
-        entry = worklist.note(slide_id)
+        entry, bundle = worklist.note(slide_id), site.jobs.scorer.bundle
         values = {
+            "card": bundle.card if result.model_hash == bundle.hash else (),
             "url": url_of(slide_id),
             "tiling": tiling,
             "absence": absence,
