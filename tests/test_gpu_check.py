@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import gpu_check
-from acceptance import backends, made_up, stages
+from acceptance import backends, commands, made_up, stages
 from acceptance.report import Report
 from host_gpu import HostDecoder, run_cuda_on_host
 from mil_engine.backends.gpu import ort_cuda, plans
@@ -60,6 +60,16 @@ def test_it_fails_without_a_gpu_or_a_backend_and_any_error_leaves_its_table(chec
     monkeypatch.setattr(backends, "GPU_BACKENDS", [])
     monkeypatch.setattr(gpu_check, "check_training", mock.Mock(side_effect=RuntimeError("CUDA error")))
     assert check() == (1, {"texture", "decoder cpu"}, {"made-up", "training and export"})
+
+
+def test_its_commands_need_no_network(tmp_path, monkeypatch):
+    monkeypatch.setattr("mil_train.extraction.encoders.build.load_state_dict_from_hf", None)
+    monkeypatch.setattr("mil_export.screener.distil.FIT_S", 1)
+    monkeypatch.setattr("mil_export.screener.trial.SHARES", [0.16])
+    report = Report()
+    bundle = commands.check_commands(report, "cpu", tmp_path)
+    assert [row["verdict"] for row in report.rows] == ["pass"] * 4
+    assert "too few" not in bundle.manifest.no_screener
 
 
 def test_the_made_up_model_builds_in_tensorrt_and_is_screened_on_the_null_device(tmp_path):

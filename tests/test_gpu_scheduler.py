@@ -63,6 +63,16 @@ def test_kernel_gives_pillows_bytes(tmp_path, side, size, resample):
     )
 
 
+def test_tiles_that_were_not_scanned_or_lie_beyond_the_edge_are_glass(slide):
+    opened = open_slide(slide)
+    tiles = opened.tiles(opened.levels[0], 48)
+    tiles.byte_counts[7, 10] = 0
+    for corner in ((480, 336), (1056, 0)):
+        patches = Patches(tiles, np.array([(432, 336), corner]), 48, 48, "bilinear")
+        assert agrees(encoder_for(HostDevice(), 48), patches)
+        assert (pixels_of(patches) == 255).all(axis=(1, 2, 3)).tolist() == [False, True]
+
+
 def test_kernel_applies_each_slides_own_curves(slide):
     encoder, patches = encoder_for(HostDevice(), 32), section_of(slide, 40, 32).patches
     plain = pixels_of(patches)

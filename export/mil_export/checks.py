@@ -12,6 +12,7 @@ from mil_engine.backends.choose import start_backend
 from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.errors import InputError, ModelError
+from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.slides.slide import SlideOptions
@@ -75,12 +76,14 @@ def check_encoder(graph: Path, probes: Pixels, reference: Floats, precision: Pre
     return check_features(f"{graph.name} on ONNX Runtime", encoder.encode(patches_of(probes)), reference, precision)
 
 
-def check_slides(bundle: Bundle, precision: Precision, slides: Sequence[Source], options: SlideOptions) -> list[Check]:
+def check_slides(
+    bundle: Bundle, precision: Precision, slides: Sequence[Source], options: SlideOptions, device: AskedDevice
+) -> list[Check]:
     """Score `slides` as `mil-infer` would, in `precision` and in fp32. Raises `BackendError` if nothing runs it."""
     calibration, probability_errors, score_errors = bundle.manifest.calibration, [], []
     with ExitStack() as stack:
         backends = [
-            stack.enter_context(closing(start_backend(bundle, Runtime(precision=each, exhaustive=True))))
+            stack.enter_context(closing(start_backend(bundle, Runtime(precision=each, device=device, exhaustive=True))))
             for each in (precision, "fp32")
         ]
         for source in slides:

@@ -13,6 +13,7 @@ from mil_engine.backends.gpu import plans, tensorrt
 from mil_engine.backends.gpu.backend import gpu_precisions
 from mil_engine.backends.gpu.device import Device
 from mil_engine.core.errors import BackendError
+from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.core.storage import file_sha256, temporary_name
 from mil_engine.inputs.slides.slide import SlideOptions
@@ -71,12 +72,19 @@ class Draft:
         )
         return Bundle(self.folder, manifest)
 
-    def admit(self, precision: Precision, checks: list[Check], slides: list[Source], options: SlideOptions) -> None:
+    def admit(
+        self,
+        precision: Precision,
+        checks: list[Check],
+        slides: list[Source],
+        options: SlideOptions,
+        device: AskedDevice,
+    ) -> None:
         """Keep a reduced encoder that passes. One that fails is dropped or, if it was asked for, stops the export."""
         self.precisions.append(precision)
         if slides and not failure(checks):
             try:
-                checks = checks + check_slides(self.bundle(), precision, slides, options)
+                checks = checks + check_slides(self.bundle(), precision, slides, options, device)
             except BackendError as error:
                 if precision == self.asked:
                     raise

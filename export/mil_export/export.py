@@ -72,7 +72,7 @@ class ExportOptions:
     """Default: those that `mil-train --slides` noted beside the checkpoint."""
     screener_features: Path | None = None
     device: AskedDevice = None
-    """Where the screener is fitted, and what `trt` builds for."""
+    """Where the screener is fitted and slides are checked, and what `trt` builds for."""
 
 
 def _encoder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[PatchEncoder, Recipe] | None:
@@ -154,7 +154,7 @@ def _add_encoders(
             checks = [check_features(f"PyTorch in {precision}", found, reference, precision)]
             if precision == "fp16":  # ONNX Runtime has no bf16 on the CPU; the engine's self-check covers that
                 checks.append(check_encoder(folder / encoder_file(precision), probes, reference, precision))
-            draft.admit(precision, checks, checked_slides, options.slides)
+            draft.admit(precision, checks, checked_slides, options.slides, options.device)
     if calibration_slides:
         log.info(
             "Calibrating int8 on %d slides, to be checked on %d others", len(calibration_slides), len(checked_slides)
@@ -163,7 +163,7 @@ def _add_encoders(
         quantise(exact, quantised, sample_patches(recipe, calibration_slides, options.slides))
         on_probes = check_encoder(quantised, probes, reference, "int8")
         draft.int8_error = on_probes.error
-        draft.admit("int8", [on_probes], checked_slides, options.slides)
+        draft.admit("int8", [on_probes], checked_slides, options.slides, options.device)
 
 
 def _add_screener(

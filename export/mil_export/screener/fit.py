@@ -48,7 +48,7 @@ def fit_screener(
 ) -> Screener:
     """On a slow processor the schedule is shortened to fit `most_seconds`."""
     torch.manual_seed(0)
-    device = training_device("cpu" if asked == "cpu" else None)
+    device = training_device(asked)
     in_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     pictures, targets = torch.from_numpy(pixels).to(device), torch.from_numpy(features).to(device)
     ensemble.to(device)
