@@ -80,7 +80,7 @@ def test_each_backbone_exports_matches_and_builds(tmp_path, backbone, task, sett
     out = OrtHeads(path).run(np.random.default_rng(0).random((7, 24), np.float32))
     assert (out.bag_logits.shape, out.patch_scores.shape) == ((1, len(task.classes)), (7, len(task.scored)))
     assert out.attention.sum() == pytest.approx(1, abs=1e-5)
-    assert len(tensorrt.build_engine(path, 10_000, 200_000, None)) > 1000
+    assert len(tensorrt.build_engine(path, 10_000, 200_000, True, None)) > 1000
 
 
 def test_a_cnn_projection_exports(tmp_path):
@@ -160,7 +160,7 @@ def test_a_real_vit_matches_its_library_exports_with_external_weights_and_builds
     tracing.export_encoder(network, 112, tmp_path / "encoder.onnx")
     assert (tmp_path / "encoder.onnx.data").stat().st_size > 80e6
     assert np.abs(OrtEncoder(tmp_path / "encoder.onnx").encode(patches_of(probes)) - expected).max() < 1e-3
-    assert len(tensorrt.build_engine(tmp_path / "encoder.onnx", 64, 256, None)) > 80e6
+    assert len(tensorrt.build_engine(tmp_path / "encoder.onnx", 64, 256, True, None)) > 80e6
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_gated_presets_have_their_published_size_and_export(tmp_path, name, mill
     assert not failure([check_encoder(tmp_path / "encoder.onnx", probes, expected, "fp32")])
     if name == "virchow2":  # registers, SwiGLU and both poolings: the family's hardest
         tracing.export_encoder(network.in_precision("bf16"), preset.patch_px, tmp_path / "bf16.onnx")
-        assert len(tensorrt.build_engine(tmp_path / "bf16.onnx", 64, 256, None)) > 10e6
+        assert len(tensorrt.build_engine(tmp_path / "bf16.onnx", 64, 256, True, None)) > 10e6
 
 
 @pytest.mark.parametrize(("name", "family"), [("phikon", "ViT"), ("phikon-v2", "Dinov2"), ("midnight", "Dinov2")])
