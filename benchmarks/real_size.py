@@ -22,7 +22,7 @@ from mil_train.network.ensemble import Blend, Ensemble
 from mil_train.network.model import Network
 from mil_train.training.fit import fit
 
-PATCHES, WIDTH, LESION = 20_000, 1024, 20
+PATCHES, WIDTH, LESION, TESTED = 20_000, 1024, 20, 8
 TASK = Task(classes=["normal", "tumor"], has_negative=True)
 LARGEST_BAG = """
 import sys, numpy
@@ -33,11 +33,11 @@ print(f"{sys.argv[1]}: attention sums to {out.attention.sum():.3f}; peak {peak_m
 """
 
 
-def write_bags(folder, count, shift):
+def write_bags(folder, count, patches=PATCHES, shift=1):
     """Unit Gaussian features. A lesion is the first 20 patches, moved by `shift` in a quarter of the features."""
     rng, slides = np.random.default_rng(0), []
     for index in range(count):
-        bag = rng.standard_normal((PATCHES, WIDTH), np.float32)
+        bag = rng.standard_normal((patches, WIDTH), np.float32)
         bag[:LESION, : WIDTH // 4] += shift * (index % 2)
         np.save(folder / f"{index}.npy", bag)
         slides.append(Slide(Source(str(index), folder / f"{index}.npy"), str(index), index % 2, "train"))
@@ -61,7 +61,7 @@ def heads():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--find", nargs="+", default=["croco"], help="methods to train, on 16 bags, and test on 8")
-    parser.add_argument("--steps", type=int, default=2000, help="training.min_steps")
+    parser.add_argument("--members", type=int, default=5, help="networks in each model")
     parser.add_argument("--shift", type=float, default=1)
     parser.add_argument("--heads", action="store_true", help="run each exported backbone on 200,000 patches instead")
     given = parser.parse_args()
@@ -69,10 +69,10 @@ def main():
         heads()
         return
     with tempfile.TemporaryDirectory() as scratch:
-        slides = write_bags(Path(scratch), 24, given.shift)
+        slides = write_bags(Path(scratch), 16 + TESTED, shift=given.shift)
         store = BagStore(slides, cache_gb=2)
         for method in given.find:
-            config = resolve(method=method, training={"members": 1, "min_steps": given.steps})
+            config = resolve(method=method, training={"members": given.members})
             predictions = predict(fit(store, slides[:16], TASK, config).checkpoint, store, slides[16:])
             positive = np.array([each.slide.label == 1 for each in predictions])
             slide_auc = auc(positive, np.array([each.probabilities[1] for each in predictions]))
@@ -82,7 +82,7 @@ def main():
             )
             right = sum(each.label == each.slide.label for each in predictions)
             print(
-                f"{method}: slide AUC {slide_auc:.3f}, patch AUC {patch_auc:.4f}, {right} of 8 right; {peak()}",
+                f"{method}: slide AUC {slide_auc:.3f}, patch AUC {patch_auc:.4f}, {right} of {TESTED} right; {peak()}",
                 flush=True,
             )
 

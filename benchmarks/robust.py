@@ -5,17 +5,12 @@ Prints the tables of docs/accuracy.md, and writes them to OUT/robust.md.
 
 import argparse
 import json
-import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import torch
-from threadpoolctl import threadpool_limits
 
-from mil_engine.core.machine import cores
 from mil_engine.core.storage import write_text
 from robustness import trials
 from robustness.cohorts import Places
@@ -24,11 +19,18 @@ OURS = ("croco", "c2aug")
 COHORTS = [("glas", 1.0), ("tcga", 1.0), ("mosaics", 1.0), ("tcga", 0.1), ("mosaics", 0.2)]
 METHODS = ("regression", "baseline", *OURS)
 ACCURACY = [(*each, method) for each in COHORTS for method in METHODS if each[1] == 1 or method != "c2aug"]
-TRIALS = [
-    *(("accuracy", name, method, fraction) for name, fraction, method in ACCURACY),
-    ("rare_class",),
-    *(("mixed_sizes", heads) for heads in ("default", "format 1")),
-]
+BAGS = ("sampled", "whole")
+PARTS = {
+    **{
+        name: [("accuracy", name, method, share) for its, share, method in ACCURACY if its == name]
+        for name, _ in COHORTS
+    },
+    "lesions": [("mixed_sizes", bags) for bags in BAGS],
+    "rare": [("rare_class",)],
+    "size": [("by_size", method) for method in OURS],
+    "scanner": [("by_scanner", method) for method in OURS],
+    "commands": [],
+}
 
 
 def stored(places, trial, *arguments):
@@ -40,61 +42,58 @@ def stored(places, trial, *arguments):
     return json.loads(path.read_text())
 
 
-def one_thread():
-    torch.set_num_threads(1)
-    threadpool_limits(1)
-
-
 def table(title, header, rows):
     lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)]
     return "\n".join([f"## {title}", "", *lines, ""])
 
 
-def tables(places, seeds):
+def tables(places, seeds, parts):
+    trials_run = [trial for part in parts for trial in PARTS[part]]
+
     def cell(trial, figure, spread=True):
-        if trial not in TRIALS:
+        if trial not in trials_run:
             return ""
         values = [stored(places, trial[0], seed, *trial[1:]).get(figure) for seed in range(seeds)]
         if None in values:
             return ""
         return f"{np.mean(values):.3f}" + (f" ± {np.std(values, ddof=1):.3f}" if spread and seeds > 1 else "")
 
-    def mosaics(method, figure):
-        return cell(("accuracy", "mosaics", method, 1.0), figure, spread=False)
-
-    for figure in ("auc", "patch_auc"):
+    for figure in ("auc", "patch_auc", "sensitivity", "specificity"):
         rows = [
             [name, f"{fraction:.0%}", *(cell(("accuracy", name, method, fraction), figure) for method in METHODS)]
             for name, fraction in COHORTS
         ]
-        yield table(figure, ["Cohort", "Labels", *METHODS], [row for row in rows if any(row[2:])])
-    rows = [
-        [method, figure, *(mosaics(method, f"{figure}, {size}") for size in trials.SIZES)]
-        for method in OURS
-        for figure in ("specificity", "sensitivity")
-    ]
-    yield table("Size", ["Method", "Patches", *trials.SIZES], rows)
-    lesions = [f"{low} to {high}" for low, high in trials.LESIONS]
-    rows = [[heads, *(cell(("mixed_sizes", heads), size) for size in lesions)] for heads in ("default", "format 1")]
-    yield table(f"Mixed sizes: sensitivity at a specificity of {trials.SPECIFICITY}", ["Heads", *lesions], rows)
-    figures = ("change", "fall", "silent", "flagged")
-    for method in OURS:
-        rows = [[name, *(mosaics(method, f"{figure}, {name}") for figure in figures)] for name in places.rescans()]
-        rows.append(["as scanned", "", "", "", mosaics(method, "flagged")])
+        if rows := [row for row in rows if any(row[2:])]:
+            yield table(figure, ["Cohort", "Labels", *METHODS], rows)
+    if "lesions" in parts:
+        lesions = [f"{low} to {high}" for low, high in trials.LESIONS]
+        rows = [[bags, *(cell(("mixed_sizes", bags), size) for size in lesions)] for bags in BAGS]
+        yield table(f"Mixed sizes: sensitivity at a specificity of {trials.SPECIFICITY}", ["Bags", *lesions], rows)
+    if "rare" in parts:
+        figures = ("auc", "sensitivity", "specificity")
+        rows = [["40 to 5, croco", *(cell(("rare_class",), figure) for figure in figures)]]
+        yield table("Rare class", ["Normal to tumour", *figures], rows)
+    if "size" in parts:
+        rows = [
+            [method, figure, *(cell(("by_size", method), f"{figure}, {size}", False) for size in trials.SIZES)]
+            for method in OURS
+            for figure in ("specificity", "sensitivity")
+        ]
+        yield table("Size", ["Method", "Patches", *trials.SIZES], rows)
+    for method in OURS if "scanner" in parts else ():
+        trial, figures = ("by_scanner", method), ("change", "fall", "silent", "flagged")
+        rows = [[name, *(cell(trial, f"{figure}, {name}", False) for figure in figures)] for name in places.rescans()]
+        rows.append(["as scanned", "", "", "", cell(trial, "flagged", False)])
         header = ["Rescan", "Change in probability", "Fall in balanced accuracy", "Changed, unflagged", "Flagged"]
         yield table(f"Scanner: {method}", header, rows)
-    figures = ("auc", "sensitivity", "specificity")
-    rows = [["40 to 5, croco", *(cell(("rare_class",), figure) for figure in figures)]]
-    rows += [[f"100 to 100, {method}", *(mosaics(method, figure) for figure in figures)] for method in OURS]
-    yield table("Rare class", ["Normal to tumour", *figures], rows)
-
-    found = stored(places, "commands")
-    rows = [
-        [name, str(each["patches"]), each["label"], f"{each['probabilities'][each['label']]:.3f}", each["backend"]]
-        for name, each in (("GlaS", found["glas"]), ("Large and normal", found["large"]))
-    ]
-    yield table("Through the commands", ["Slide", "Patches", "Label", "Probability", "Backend"], rows)
-    yield f"Stain and twins take {found['cost']:.1%} of the extraction of {found['patches']:,} patches at 20x.\n"
+    if "commands" in parts:
+        found = stored(places, "commands")
+        rows = [
+            [name, str(each["patches"]), each["label"], f"{each['probabilities'][each['label']]:.3f}", each["backend"]]
+            for name, each in (("GlaS", found["glas"]), ("Large and normal", found["large"]))
+        ]
+        yield table("Through the commands", ["Slide", "Patches", "Label", "Probability", "Backend"], rows)
+        yield f"Stain and twins take {found['cost']:.1%} of the extraction of {found['patches']:,} patches at 20x.\n"
 
 
 def main():
@@ -102,14 +101,11 @@ def main():
     parser.add_argument("--data", type=Path, required=True, help="holds glas/, tcga_lung/, pcam/ and scanners/")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="these parts")
     given = parser.parse_args()
     places = Places(given.data.absolute(), given.out.absolute())
-    places.prepare()
-    with ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn"), one_thread) as pool:
-        jobs = [pool.submit(stored, places, name, seed, *rest) for seed in range(given.seeds) for name, *rest in TRIALS]
-        for job in jobs:
-            job.result()
-    write_text(places.out / "robust.md", text := "\n".join(tables(places, given.seeds)))
+    places.prepare(given.only)
+    write_text(places.out / "robust.md", text := "\n".join(tables(places, given.seeds, given.only)))
     print(text)
 
 

@@ -19,7 +19,7 @@ BIN, TOOLS = Path(sys.executable).parent, Path(__file__).parent.parent
 MOSAIC_PATCHES, GLAS_PATCHES = ("--patch-um", 96, "--patch-px", 96), ("--patch-um", 59.5, "--patch-px", 96)
 RESCANNED = 80
 MOSAICS = {
-    "mosaics": ("--train", 200, "--test", 200, "--seed", 0),
+    "mosaics": ("--train", 200, "--test", 240, "--seed", 15),
     "pools": ("--train", 0, "--test", 12, "--cells", 2000, 2000, "--lesion", 0.15, 0.15, "--seed", 1),
     "large": ("--train", 0, "--test", 1, "--cells", 22_000, 22_000, "--seed", 2),
 }
@@ -58,18 +58,20 @@ class Places:
     def features(self, name):
         return self.out / "features" / name
 
-    def prepare(self):
+    def prepare(self, parts):
         self.out.mkdir(parents=True, exist_ok=True)
-        self.extract("glas", self.data / "glas" / "slides", GLAS_PATCHES)
+        if "glas" in parts:
+            self.extract("glas", self.data / "glas" / "slides", GLAS_PATCHES)
         pcam = self.data / "pcam"
         pools = "--train-pool", pcam / "train.tar.gz", "--test-pool", pcam / "valid.tar.gz"
-        for name, options in MOSAICS.items():
+        needed = {"mosaics": {*parts} - {"glas", "tcga"}, "pools": "size" in parts, "large": "commands" in parts}
+        for name in filter(needed.get, MOSAICS):
             tool = sys.executable, TOOLS / "mosaic.py", "cohort"
-            self.once(f"draw {name}", *tool, self.out / name, "--stain-sd", 0.25, *pools, *options)
+            self.once(f"draw {name}", *tool, self.out / name, "--stain-sd", 0.25, *pools, *MOSAICS[name])
             if name != "large":
                 self.extract(name, self.out / name / "slides", MOSAIC_PATCHES)
         slides = sorted((self.out / "mosaics" / "slides").glob("test_*"))[:RESCANNED]
-        for name, options in self.rescans().items():
+        for name, options in self.rescans().items() if "scanner" in parts else ():
             tool = sys.executable, TOOLS / "rescan.py"
             self.once(f"rescan {name}", *tool, *slides, "--out", self.out / name, *options)
             self.extract(name, self.out / name, MOSAIC_PATCHES)

@@ -30,6 +30,7 @@ from mil_train.evaluation.predict import predict
 from mil_train.extraction.encoders.choice import EncoderChoice
 from mil_train.extraction.extract import Extractor
 from mil_train.extraction.twins import encode_twins
+from mil_train.network.checkpoint import Checkpoint
 from mil_train.training.fit import fit
 from robustness.cohorts import BIN, GLAS_PATCHES, TOOLS, cohort, command
 
@@ -37,7 +38,7 @@ SIZES = {"100 to 400": ((100, 400), 240), "50": ((50, 50), 240), "1,000": ((1000
 SIZES |= {"5,000": ((5000, 5000), 48), "20,000": ((20_000, 20_000), 24)}  # the range of patches, and bags of each class
 LESIONS = ((1, 3), (4, 10), (11, 30), (31, 100), (101, 1000))
 SPECIFICITY = 0.9
-FORMAT_1 = {"model": {"patch_pooling": "format_1", "patch_vote": 0.5, "encoder": "led"}, "training": {"members": 3}}
+WHOLE_BAGS = {"training": {"max_patches": "all", "bags_per_step": 1}}
 
 
 def log_uniform(rng, low, high):
@@ -59,8 +60,20 @@ def answer(checkpoint, features, stain_depth=None):
     return probabilities[about.task.classes[1]], label == about.task.classes[1], quality.needs_review
 
 
-def by_size(checkpoint, pools, seed):
+def _model_path(places, seed, method):
+    return places.out / "models" / f"{method}-{seed}.pt"
+
+
+def mosaic_model(places, seed, method):
+    """The file of the model of all training mosaics."""
+    if not _model_path(places, seed, method).exists():
+        accuracy(places, seed, "mosaics", method, 1.0)
+    return _model_path(places, seed, method)
+
+
+def by_size(places, seed, method):
     """A bag takes its patches from one large slide, and so has one stain. Lesions are 5% to 30% of it."""
+    checkpoint, pools = Checkpoint.load(mosaic_model(places, seed, method)), cohort(places, "pools")
     rng, figures = np.random.default_rng(seed), {}
     sources = [(slide.label, pools.patches([slide])) for slide in pools.slides]
     for name, ((fewest, most), count) in SIZES.items():
@@ -74,7 +87,9 @@ def by_size(checkpoint, pools, seed):
     return figures
 
 
-def by_scanner(checkpoint, mosaics, places):
+def by_scanner(places, seed, method):
+    checkpoint, mosaics = Checkpoint.load(mosaic_model(places, seed, method)), cohort(places, "mosaics")
+
     def answers(bags):
         return np.array([answer(checkpoint, bag.features, bag.stain_depth) for bag in bags], float)
 
@@ -120,8 +135,7 @@ def accuracy(places, seed, name, method, fraction):
             predictions += predict(checkpoint, data.store, testing, data.annotations)
     figures = slide_figures(*as_arrays(predictions), data.task) | patch_figures(predictions, data.task)
     if name == "mosaics" and fraction == 1 and method in ("croco", "c2aug"):
-        checkpoint.save(places.out / "models" / f"{method}-{seed}.pt")
-        figures |= by_size(checkpoint, cohort(places, "pools"), seed) | by_scanner(checkpoint, data, places)
+        checkpoint.save(_model_path(places, seed, method))
     return figures
 
 
@@ -133,8 +147,8 @@ def rare_class(places, seed):
     return slide_figures(*as_arrays(predict(checkpoint, data.store, data.testing)), data.task)
 
 
-def mixed_sizes(places, seed, heads):
-    """Bags of 100 to 5,000 patches, drawn from all slides of a split. Both kinds of heads get the same bags."""
+def mixed_sizes(places, seed, bags):
+    """Bags of 100 to 5,000 patches, drawn from all slides of a split. Both kinds of training get the same bags."""
     data, rng = cohort(places, "mosaics"), np.random.default_rng(seed)
     with tempfile.TemporaryDirectory() as scratch:
         slides, patches = [], data.patches(data.training)
@@ -142,7 +156,7 @@ def mixed_sizes(places, seed, heads):
             size, path = round(log_uniform(rng, 100, 5000)), Path(scratch, f"{index}.npy")
             np.save(path, draw_bag(rng, patches, size, index % 2 * round(log_uniform(rng, 1, 0.3 * size))))
             slides.append(Slide(Source(str(index), path), str(index), index % 2, "train"))
-        config = resolve(method="croco", seed=seed, **(FORMAT_1 if heads == "format 1" else {}))
+        config = resolve(method="croco", seed=seed, **(WHOLE_BAGS if bags == "whole" else {}))
         checkpoint = fit(BagStore(slides, cache_gb=4), slides, data.task, config).checkpoint
     patches = data.patches(data.testing)
 
@@ -169,7 +183,7 @@ def commands(places):
         command(BIN / "mil-train", "croco", *given, "--out", "run", cwd=folder)
         command(BIN / "mil-export", "run/model.pt", cwd=folder)
         figures = {"glas": infer(min((glas / "slides").iterdir()), folder)}
-        command(BIN / "mil-export", places.out / "models" / "croco-0.pt", cwd=folder)
+        command(BIN / "mil-export", mosaic_model(places, 0, "croco"), cwd=folder)
         figures["large"] = infer(large, folder)
 
         extractor, seconds = Extractor(Path(folder, "none"), EncoderChoice(), SlideOptions()), Seconds()

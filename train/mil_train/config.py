@@ -70,7 +70,7 @@ class ModelConfig(Record):
 class TrainingConfig(Record):
     members: int = Field(default=5, ge=1, le=5)
     """Networks trained and averaged. Each is validated on another fifth of the labelled patients."""
-    epochs: PositiveInt = 10
+    epochs: PositiveInt = 5
     min_steps: PositiveInt = 2000
     """Like the rate and the decays below, it is stated for one bag a step, and is scaled for more."""
     bags_per_step: int = Field(default=8, ge=1, le=32)
@@ -185,7 +185,7 @@ METHOD_DEFAULTS: dict[str, Settings] = {
 }
 
 PAPER: Settings = {
-    "model": {"patch_pooling": "max", "patch_vote": 0.0, "damping": 0.0},
+    "model": {"patch_vote": 0.0, "damping": 0.0},
     "training": {"members": 1, "averaging": 0.0, "bags_per_step": 1, "max_patches": "all"},
     "c2aug": {
         "fusion_probability": 1.0,
@@ -203,7 +203,7 @@ PAPER: Settings = {
     "croco": {"ramp": False, "pseudo_labels": "min_max"},
 }
 PAPER_CROCO: Settings = {
-    "model": {"encoder": "shared", "gated": False},
+    "model": {"encoder": "shared", "gated": False, "patch_pooling": "max"},
     "training": {"optimiser": "sgd", "learning_rate": 1e-3},
 }
 

@@ -12,9 +12,10 @@ from mil_train.config import Config
 from mil_train.methods.batch import Batch, Sample
 from mil_train.methods.mixture import SHARED_UNTIL, SharePrior, patch_targets, patch_weights
 from mil_train.network.backbones.base import BagOutput
+from mil_train.network.backbones.maxpool import MaxPool
 from mil_train.network.model import Branches, Network
 
-PREVALENCE_RATE = 0.01
+PREVALENCE_RATE = 0.05  # a bag. When it lags, the logits take up the difference, and a small lesion is unlearned
 MIN_PREVALENCE = 1e-4
 RAMP_START, RAMP_END = 0.25, 0.35
 
@@ -108,7 +109,9 @@ class Supervised(Method):
             weights = weights * packing.to_rows(taught) * len(prevalence)
         if task.has_negative:
             weights = weights * patch_weights(batch.x, packing, progress)
-        prevalence.add_((taught * (shares - prevalence)).sum(0), alpha=PREVALENCE_RATE).clamp_(MIN_PREVALENCE, 0.5)
+        seen = taught.sum(0)
+        prevalence.lerp_((taught * shares).sum(0) / seen.clamp(min=1), 1 - (1 - PREVALENCE_RATE) ** seen)
+        prevalence.clamp_(MIN_PREVALENCE, 0.5)
         return bce(out.evidence + prevalence.logit(), labels, weights)
 
     def instance_level(self, out: Branches, batch: Batch, target: Tensor, progress: float) -> Tensor:
@@ -118,6 +121,9 @@ class Supervised(Method):
         """The backbone's loss on the bags' labels, and all the rest."""
         network = self.network
         out, target = network(batch.x, batch.packing), network.target(batch.slides)
+        if batch.outlines and type(network.patch) is MaxPool:  # or the label would raise a patch known to be normal
+            outlined, lesion = batch.outlines
+            out.patch.logits = batch.packing.amax(out.patch.evidence.where(outlined == lesion, -torch.inf))
         rest = network.patch.loss(out.patch, target) + self.instance_level(out, batch, target, progress)
         return network.bag.loss(out.bag, target), rest
 

@@ -34,6 +34,7 @@ from mil_train.training.workers import Report
 ROUNDS = 20
 FEWEST_STEPS = 500  # below which a step takes fewer bags
 SETTLED_ROUND = 9
+PREVALENCE_DECAY = 0.99  # of the one that is kept, which sets how warm a heatmap is
 PATCH_BRANCH = ("patch.", "project_patch.", "prevalence")
 SAVE_EVERY_S = 15
 VANISHING = 1e-12
@@ -116,6 +117,7 @@ class Trainer:
         for teacher in self._teachers:
             teacher.update(min(settings.teacher_decay**self.step_bags, young))
         self._averaging.update(min(settings.averaging**self.step_bags, young))
+        self.average.prevalence.lerp_(self.network.prevalence, 1 - min(PREVALENCE_DECAY**self.step_bags, young))
         return loss.detach()
 
     @torch.no_grad()
@@ -141,7 +143,6 @@ class Trainer:
         first = index * self.round_steps
         losses = [self.step(batch, unlabelled, number) for number, batch in enumerate(labelled, first)]
         self._zero_vanishing()
-        self.average.prevalence.copy_(self.network.prevalence)
         history = self.history
         history.training_loss.append(torch.stack(losses).mean().item())
         if not math.isfinite(history.training_loss[-1]):

@@ -25,7 +25,7 @@ class Clam(Abmil):
         k = np.minimum(EXTREMES, np.array(packing.lengths(out.instances)) // 2)[:, None]  # [B, 1]
         bag_loss, most = super().loss(out, target), int(k.max())
         if not most:
-            return bag_loss
+            return BAG_WEIGHT * bag_loss
         chosen = torch.stack([packing.apart(sign * scores).topk(most).indices for sign in (1, -1)])  # [2, B, most]
         targets = torch.stack([target, torch.zeros_like(target)])[:, :, None].expand(-1, -1, most, -1)
         weights = ((np.arange(most) < k) * most / k.clip(1)).astype(np.float32)[..., None]
