@@ -80,7 +80,7 @@ def test_each_backbone_exports_matches_and_builds(tmp_path, backbone, task, sett
     out = OrtHeads(path).run(np.random.default_rng(0).random((7, 24), np.float32))
     assert (out.bag_logits.shape, out.patch_scores.shape) == ((1, len(task.classes)), (7, len(task.scored)))
     assert out.attention.sum() == pytest.approx(1, abs=1e-5)
-    assert len(tensorrt.build_engine(path, 10_000, 200_000, True, None)) > 1000
+    assert len(tensorrt.build_engine(path, 10_000, 200_000, False, None)) > 1000
 
 
 def test_a_cnn_projection_exports(tmp_path):

@@ -78,7 +78,7 @@ def test_the_graph_is_symmetric_near_fp32_in_both_runtimes_and_builds(exact, tmp
         assert not 0.25 <= feature_error(openvino.encode(patches_of(UNSEEN)), reference) <= INT8_SLACK * at_export
         openvino.batch_size = len(UNSEEN)
     assert feature_error(openvino.encode(patches_of(UNSEEN)), reference) < 0.25
-    assert tensorrt.build_engine(out, 64, 256, None)
+    assert tensorrt.build_engine(out, 64, 256, True, None)
 
 
 def test_shifting_into_signed_integers_keeps_the_features(exact, tmp_path, monkeypatch):
