@@ -51,7 +51,7 @@ def random_samples(task, lengths):
 @pytest.mark.parametrize("preset", ["default", "paper"])
 def test_a_steps_loss_is_the_mean_of_its_bags_losses(monkeypatch, task, backbone, preset):
     monkeypatch.setattr(base, "PREVALENCE_RATE", 0)
-    monkeypatch.setattr(base, "GRADES_RATE", 0)
+    monkeypatch.setattr(base, "STEADY_RATE", 0)
     slides, bags = random_samples(task, [30, 3, 600, 1, 17, 9])
     bags[4] = replace(bags[4], lesion=np.arange(17) < 2)
     method = method_of(task, slides, method="croco", backbone=backbone, preset=preset, model={"distil": "maxmins"})

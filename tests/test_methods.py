@@ -215,7 +215,7 @@ def test_default_crocos_unlabelled_loss():
     method, out = MixtureCroco(network, PRIOR, CrocoConfig()), network(x)
     given_class, odds = mixture_by_hand(numpy(out.patch.evidence))
     belief = (expit(out.bag.logits.item()) + expit(odds)) / 2
-    offset = logit(0.95 * 0.025 + 0.05 * (belief * given_class).mean())
+    offset = logit(0.99 * 0.025 + 0.01 * (belief * given_class).mean())
     expected = sum(
         bce(expit(branch.logits.item()), belief) + bce(expit(numpy(branch.evidence) + offset), belief * given_class)
         for branch in (out.bag, out.patch)

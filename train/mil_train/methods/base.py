@@ -15,8 +15,9 @@ from mil_train.network.backbones.base import BagOutput
 from mil_train.network.backbones.maxpool import MaxPool
 from mil_train.network.model import Branches, Network
 
-PREVALENCE_RATE = 0.05  # a bag. When it lags, the logits take up the difference, and a small lesion is unlearned
-GRADES_RATE = 0.01  # each channel has few slides of its own, so a faster one would swing between them
+# A bag. When the prevalence lags, the logits take up the difference, and a small lesion is unlearned. But where a step
+# holds one bag, or few of a grade's, a fast one would swing with their labels.
+PREVALENCE_RATE, STEADY_RATE = 0.05, 0.01
 MIN_PREVALENCE = 1e-4
 RAMP_START, RAMP_END = 0.25, 0.35
 
@@ -110,7 +111,7 @@ class Supervised(Method):
             weights = weights * packing.to_rows(taught) * len(prevalence)
         if task.has_negative:
             weights = weights * patch_weights(batch.x, packing, progress)
-        seen, rate = taught.sum(0), GRADES_RATE if task.has_grades else PREVALENCE_RATE
+        seen, rate = taught.sum(0), STEADY_RATE if task.has_grades or packing.bags == 1 else PREVALENCE_RATE
         prevalence.lerp_((taught * shares).sum(0) / seen.clamp(min=1), (rate * seen).clamp(max=1))
         prevalence.clamp_(MIN_PREVALENCE, 0.5)
         return bce(out.evidence + prevalence.logit(), labels, weights)
