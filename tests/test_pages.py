@@ -13,11 +13,12 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from helpers import damage_tile, edited_bundle, read_csv, wait_for
+from helpers import cli, damage_tile, edited_bundle, read_csv, wait_for
 from mil_engine import Result
 from mil_engine.cohort.grouping import Grouping
 from mil_engine.inputs.discover import source_of
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.model.task import Calibration
 from mil_engine.outputs.folder import Output
 from mil_engine.scorer import group_cases
 from mil_engine.scoring.reading import Reading
@@ -230,6 +231,41 @@ def test_a_review_is_kept_beside_the_result_and_its_note_stays_text(lab, station
     rows = [(row["slide_id"], row["label"], row["verdict"], row["note"]) for row in read_csv(download.value.path())]
     assert rows == [("a", "normal", "corrected", HOSTILE), ("b", "normal", "agreed", "")]
     assert (station.out / "a" / "result.json").read_bytes() == before
+
+
+def test_a_review_keeps_its_meaning_when_another_model_gives_another_answer(lab, station, page, tmp_path):
+    for name, number, label in (("seen", 12, "normal"), ("missed", 14, "tumor")):
+        station.drop(lab.slide(number), f"{name}.svs")
+        station.client.post(f"/slides/{name}/reviews", json={"label": label}).raise_for_status()
+    page.goto(f"{station.address}/slides/seen/view")
+    eager = edited_bundle(lab, tmp_path / "eager.mil", calibration=Calibration(bias=[0, 0], threshold=1e-12))
+    cli("mil-infer", station.slides, "--model", eager, "--out", station.out)
+    page.get_by_role("button", name="Correct to tumor").click()
+    expect(page.locator("#review output")).to_contain_text("scored again, as tumor")
+    page.reload()
+    expect(page.locator("#history li")).to_have_text([re.compile("Agreed: normal.*now says tumor", re.S)])
+    page.goto(station.address)
+    expect(page.locator(".positive-row")).to_contain_text(re.compile("seen.*Agreed: normal.*Review it again", re.S))
+    expect(page.locator(".done-row")).to_contain_text(re.compile("missed.*Corrected to tumor", re.S))
+    follow(page.get_by_role("link", name="seen"))
+    page.get_by_role("button", name="Correct to normal").click()
+    expect(page.locator("#history li").first).to_contain_text("Corrected to normal")
+    assert "Not yet reviewed <b>0</b>" in station.client.get("/").text
+
+
+def test_an_open_page_neither_shows_nor_reviews_the_slide_that_took_its_id(lab, station, page):
+    station.drop(lab.slide(12), "a.svs")
+    page.goto(f"{station.address}/slides/a/view")
+    drawn(page)
+    shutil.rmtree(station.out / "a")
+    station.drop(lab.slide(14), "a.svs")
+    assert Result.stored(station.out / "a").label == "normal"
+    page.evaluate("() => tiles.known.clear()")
+    page.keyboard.press("c")
+    expect(page.locator("#viewer-note")).to_contain_text("another slide has this id")
+    page.get_by_role("button", name="Correct to tumor").click()
+    expect(page.locator("#review output")).to_contain_text("another slide has this id")
+    assert station.client.get("/slides/a/reviews").json() == []
 
 
 def test_a_slide_that_is_damaged_moved_or_replaced_is_never_shown_wrongly(lab, station, page):

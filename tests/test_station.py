@@ -215,7 +215,7 @@ def test_no_review_is_lost_to_another_to_a_new_model_or_to_a_damaged_file(lab, s
     eager = edited_bundle(lab, tmp_path / "eager.mil", calibration=Calibration(bias=[0, 0], threshold=1e-12))
     cli("mil-infer", station.slides, "--model", eager, "--out", station.out)
     assert sorted(each["note"] for each in station.client.get("/slides/a/reviews").json()) == list("abcdefgh")
-    assert ",normal,,corrected,tumor," in station.client.get("/reviews.csv").text
+    assert ",normal,,agreed,normal," in station.client.get("/reviews.csv").text
     for content in ("{", json.dumps({"format_version": 2})):
         (station.out / "a" / "review.json").write_text(content)
         assert review(station, "a", "tumor").status_code == station.client.get("/reviews.csv").status_code == 500

@@ -42,6 +42,8 @@ class Verdict(BaseModel):
     label: str = Field(description="One of the result's classes: its own label to agree, another to correct it.")
     note: str = Field(default="", max_length=2000)
     reviewer: str = Field(default="", max_length=100)
+    model_label: str | None = Field(default=None, description="The result's, as the reviewer saw it.")
+    content_hash: str | None = Field(default=None, description="Likewise. If either has changed, the answer is 409.")
 
 
 class Job(BaseModel):
@@ -130,10 +132,12 @@ def review_routes(site: Site) -> APIRouter:
         result = site.answer(slide_id)
         return Reviews.stored(site.out / slide_id).of(result)
 
-    @routes.post("/slides/{slide_id}/reviews", status_code=201, responses={404: {}})
+    @routes.post("/slides/{slide_id}/reviews", status_code=201, responses={404: {}, 409: {}})
     def review(slide_id: str, verdict: Verdict) -> list[Review]:
         """It is on disk before the answer comes. The result is not changed."""
-        result = site.answer(slide_id)
+        result = site.answer(slide_id, verdict.content_hash)
+        if verdict.model_label not in (None, result.label):
+            raise HTTPException(409, f"the slide has been scored again, as {result.label}; reload the page")
         if verdict.label not in result.probabilities:
             raise HTTPException(422, f"the label must be one of: {', '.join(result.probabilities)}")
         stored = add_review(site.out, result, verdict.label, verdict.note, verdict.reviewer)

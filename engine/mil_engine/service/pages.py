@@ -112,8 +112,8 @@ def page_routes(site: Site, is_watched: bool) -> APIRouter:
         return HTMLResponse(slide_page("station.html", shown, _scene(site, result), **values))
 
     @routes.get("/slides/{slide_id}/tiles/{zoom}/{column}_{row}.jpg")
-    def tile(slide_id: str, zoom: int, column: int, row: int) -> Response:
-        if content := pyramids.of(site.answer(slide_id)).tile(zoom, column, row):
+    def tile(slide_id: str, zoom: int, column: int, row: int, content_hash: str = "") -> Response:
+        if content := pyramids.of(site.answer(slide_id, content_hash)).tile(zoom, column, row):
             return Response(content, media_type="image/jpeg")
         raise HTTPException(404, "no such tile")
 

@@ -62,7 +62,7 @@ def review_sheet(entries: Sequence[Entry], cases: Mapping[str, Case], scans: Sca
             cell, label = f"{entry.slide_id} (gone)", ""
         else:
             cell, label = _path_cell(place, name, folders) if names[key(name)] > 1 else name, review.label
-        verdict = "agreed" if review.label == result.label else "corrected"
-        rest = verdict, result.label or "", review.label, review.note, review.reviewer, review.reviewed_at
+        verdict = "agreed" if review.agreed else "corrected"
+        rest = verdict, review.model_label or "", review.label, review.note, review.reviewer, review.reviewed_at
         rows.append([cell, case.case_id if case else "", label, "", *map(_free_text, (*rest, entry.slide_id))])
     return sheet_text(rows)

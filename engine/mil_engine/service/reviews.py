@@ -31,6 +31,11 @@ class Review(Record):
     model_hash: str
     content_hash: str
 
+    @property
+    def agreed(self) -> bool:
+        """With the answer that the reviewer saw, whatever a model has said since."""
+        return self.label == self.model_label
+
 
 def _failure_key(failure: Result) -> str:
     """Trying again gives the same failure another time of day."""

@@ -55,9 +55,12 @@ class Site:
         """The last attempt, also if it failed and was not stored."""
         return self.jobs.unsaved.get(slide_id) or self.stored(slide_id)
 
-    def answer(self, slide_id: str) -> Result:
+    def answer(self, slide_id: str, content_hash: str | None = None) -> Result:
+        """An open page gives its slide's hash, since an id is free for another slide once its results are removed."""
         if not (result := self.stored(slide_id)).label:
             raise HTTPException(404, "this slide was not scored; the worklist says why")
+        if content_hash and content_hash != result.content_hash:
+            raise HTTPException(409, "another slide has this id now")
         return result
 
     def problems(self) -> list[str]:

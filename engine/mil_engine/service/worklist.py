@@ -55,6 +55,12 @@ class Entry:
         return next(reversed(self.reviews.of(self.result)), None) if self.result else None
 
     @cached_property
+    def is_reopened(self) -> bool:
+        """Since its review it has got an answer that the reviewer neither saw nor gave."""
+        review = self.review
+        return bool(self.result and review and self.result.label not in (review.label, review.model_label))
+
+    @cached_property
     def is_positive(self) -> bool:
         """By the model."""
         return bool(self.result and self.negative_class not in (None, self.result.label))
@@ -68,7 +74,7 @@ class Entry:
             "positive": self.is_positive or (self.review and self.negative_class not in (None, self.review.label)),
             "flagged": self.result and self.result.quality.needs_review,
             "failed": self.failure and not is_dismissed,
-            "unreviewed": self.result and not self.review,
+            "unreviewed": self.result and (self.is_reopened or not self.review),
             "dismissed": is_dismissed,
         }
         return frozenset(name for name, passes in passed.items() if passes)
@@ -77,7 +83,8 @@ class Entry:
     def order(self) -> tuple[Urgency, int, float, float]:
         """The most urgent first; then the latest day, the likeliest to be positive, and the newest."""
         is_open = "unreviewed" in self.filters
-        holds = is_open and self.is_positive, "failed" in self.filters, is_open and "flagged" in self.filters, is_open
+        is_positive, is_flagged = (is_open and name in self.filters for name in ("positive", "flagged"))
+        holds = is_positive, "failed" in self.filters, is_flagged, is_open
         urgency = Urgency([*holds, bool(self.waiting), True].index(True))
         negative = self.result.probabilities.get(self.negative_class or "", 1) if self.result and is_open else 1
         return urgency, -self.when.toordinal(), negative, -self.when.timestamp()

@@ -1,13 +1,17 @@
 const reviewForm = document.getElementById("review"), historyList = document.getElementById("history");
-const { note, reviewer } = reviewForm.elements;
+const { note, reviewer, model_label: modelLabel } = reviewForm.elements;
 
 function showReviews(reviews) {
   historyList.replaceChildren(...reviews.reverse().map((review, index) => {
     const item = document.createElement("li"), verdict = document.createElement("b");
-    const words = review.label === historyList.dataset.label ? "Agreed:" : "Corrected to";
+    const words = review.label === review.model_label ? "Agreed:" : "Corrected to";
     verdict.textContent = `${index ? "Earlier:" : `✓ ${words}`} ${review.label}`;
     const when = review.reviewed_at.slice(0, 16).replace("T", " ");
     item.append(verdict, `\n${[review.reviewer, when].filter(Boolean).join(", ")}`, review.note && `\n${review.note}`);
+    if (!index && review.model_label !== modelLabel.value) {
+      item.append(`\nThe model then said ${review.model_label}, and now says ${modelLabel.value}.`);
+      item.classList.toggle("reopened", review.label !== modelLabel.value);
+    }
     return item;
   }));
 }

@@ -4,8 +4,8 @@ class Tiles {
   static KEPT = 800;
   static RETRY_MS = 5000;
 
-  constructor(url, tiling) {
-    Object.assign(this, { url, ...tiling, known: new Map(), wanted: [], loading: 0, onLoad: null });
+  constructor(url, contentHash, tiling) {
+    Object.assign(this, { url, contentHash, ...tiling, known: new Map(), wanted: [], loading: 0, onLoad: null });
   }
 
   covering(zoom, [x, y, width, height]) {
@@ -44,7 +44,7 @@ class Tiles {
 
   async fetchOne(name) {
     try {
-      const blob = await (await request(`${this.url}/tiles/${name}`)).blob();
+      const blob = await (await request(`${this.url}/tiles/${name}?content_hash=${this.contentHash}`)).blob();
       return { image: await createImageBitmap(blob) };
     } catch (error) {
       setTimeout(this.onLoad, Tiles.RETRY_MS + 50);
