@@ -398,6 +398,41 @@ def test_the_worklist_updates_keeps_focus_and_says_what_is_wrong(lab, tmp_path, 
     expect(page.locator("#stale")).to_contain_text("This list is stale")
 
 
+def test_a_scale_typed_with_a_decimal_comma_is_that_scale(station, page):
+    write_svs(station.slides / "bare.svs", draw_tissue(12, 1024, 768), mpp=None)
+    station.settle()
+    page.goto(station.address)
+    for typed, said in (("half", "Not saved"), ("50", "First check that µm/px"), ("0,5", "normal")):
+        page.get_by_label("µm/px").fill("")
+        page.keyboard.type(f"{typed}\n")
+        expect(page.locator("#rows")).to_contain_text(said)
+    assert Result.stored(station.out / "bare").mpp == 0.5
+
+
+def test_a_slides_page_tells_it_from_its_namesake_and_leads_to_its_case_alone(lab, station, page):
+    group_cases(lab.bundle, Output(station.out), Grouping(by_folder=True), [station.slides])
+    for number, name in ((12, "P1/HE"), (14, "P10/HE"), (16, "P1/other")):
+        station.drop(lab.slide(number), f"{name}.svs")
+    station.client.post("/slides/other/reviews", json={"label": "tumor"}).raise_for_status()
+    station.client.get("/reviews.csv")  # which waits until the cases are read
+    page.goto(f"{station.address}/slides/HE/view")
+    assert page.inner_text("#origin").startswith("P1/HE.svs, scored 20")
+    assert "By review: other is tumor" in page.inner_text("#answer")
+    follow(page.get_by_role("link", name="P1"))
+    assert rows_of(page) == ["HE", "other"]
+    assert re.match("Case P1: normal .*By review: other is tumor", page.inner_text(".case"))
+    page.get_by_role("link", name="Case P1").click()
+    wait_for(lambda: len(rows_of(page)) == 3)
+
+
+def test_a_regions_number_shows_at_the_edge_of_the_view(viewing, page):
+    page.goto(f"{viewing.address}{URL}/view")
+    x, y = min(page.evaluate("() => scene.spots[0].rings[0]"), key=sum)
+    height, width = drawn(page).shape[:2]
+    pixels, _, _ = look(page, x + width / 2 - 1, y + height / 2 - 1, 1, **{"show-outlines": 1})
+    assert (pixels[6:17, 6:17] == (0x10, 0x15, 0x1D)).all(axis=2).mean() > 0.4
+
+
 def test_the_pages_work_behind_the_token(lab, tmp_path, page):
     with serving(lab.bundle, tmp_path, token="sesame") as station:
         station.drop(lab.slide(13), "a.svs")

@@ -160,6 +160,30 @@ def test_a_label_never_passes_to_a_namesake_when_its_own_slide_is_gone(lab, stat
     assert labelled_files(station, tmp_path) == {}
 
 
+def test_a_renamed_slide_is_still_shown_and_its_label_follows_it(lab, station, tmp_path):
+    for name, number, label in (("a", 12, "normal"), ("b", 13, "tumor"), ("typo", 14, "tumor")):
+        station.drop(lab.slide(number), f"{name}.svs")
+        review(station, name, label)
+    before = tile(station, "a", 2, 0, 0)
+    for old, new in (("typo", "c"), ("a", "spare"), ("b", "a"), ("spare", "b")):
+        (station.slides / f"{old}.svs").rename(station.slides / f"{new}.svs")
+    station.settle()
+    assert labelled_files(station, tmp_path) == {"a.svs": "tumor", "b.svs": "normal", "c.svs": "tumor"}
+    assert (tile(station, "a", 2, 0, 0) == before).all()
+    assert "cannot be shown.</b>" not in station.client.get("/slides/typo/view").text
+    assert 'The same scan as <a href="/slides/typo/view">' in station.client.get("/slides/c/view").text
+    review(station, "c", "normal")
+    assert labelled_files(station, tmp_path)["c.svs"] == "normal"
+    assert len(read_csv(tmp_path / "reviews.csv")) == 3
+
+
+def test_a_negative_slides_page_gives_no_sizes(lab, station, tmp_path):
+    strict = edited_bundle(lab, tmp_path / "m.mil", calibration=Calibration(bias=[40, 0]))
+    cli("mil-infer", lab.slide(13), "--model", strict, "--out", station.out)
+    page = station.client.get(f"/slides/{lab.slide(13).stem}/view").text
+    assert "Agree: normal" in page and " patches</b>" in page and "&nbsp;mm" not in page
+
+
 def test_training_and_validation_take_the_sheet(lab, station, tmp_path):
     for number in range(12, 18):
         station.drop(lab.slide(number), f"{number}/HE.svs")

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, HTTPException, Query, Response
 from fastapi.responses import FileResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from mil_engine.core.limits import PLAUSIBLE_MPP
 from mil_engine.inputs.discover import source_of
@@ -28,8 +28,12 @@ class Submission(BaseModel):
     slide: str = Field(min_length=1, max_length=1024, description="A path below the service's slide folder.")
 
 
+def _with_decimal_point(typed: object) -> object:
+    return typed.replace(",", ".") if isinstance(typed, str) else typed
+
+
 class Retry(BaseModel):
-    mpp: float | None = Field(
+    mpp: Annotated[float, BeforeValidator(_with_decimal_point)] | None = Field(
         default=None, ge=PLAUSIBLE_MPP[0], le=PLAUSIBLE_MPP[1], description="This slide's µm/px from now on."
     )
 

@@ -11,7 +11,6 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from pydantic import ValidationError
 
 from mil_engine.core.errors import InputError
-from mil_engine.core.limits import PLAUSIBLE_MPP
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.source import as_text
 from mil_engine.model.task import Task
@@ -74,11 +73,12 @@ def page_routes(site: Site, is_watched: bool) -> APIRouter:
             "manifest": site.bundle.manifest,
             "model_hash": site.bundle.hash,
             "folder": as_text(site.scans.path.absolute()),
+            "shortened": site.scans.shortened,
             "is_watched": is_watched,
             "scale_of": site.jobs.output.scale,
         }
         return HTMLResponse(
-            render("mil_engine", "worklist.html", url_of=url_of, advise=advise, mpp_range=PLAUSIBLE_MPP, **values)
+            render("mil_engine", "worklist.html", url_of=url_of, advise=advise, worklist=worklist, **values)
         )
 
     @routes.get("/next")
@@ -106,7 +106,11 @@ def page_routes(site: Site, is_watched: bool) -> APIRouter:
             "absence": absence,
             "case": worklist.cases.get(slide_id),
             "downloads": {name: title for name, title in DOWNLOADS.items() if (site.out / slide_id / name).exists()},
-            "mpp_range": PLAUSIBLE_MPP,
+            "is_of_another_model": result.model_hash != bundle.hash,
+            "source": site.scans.shortened(result.source),
+            "when": entry and entry.when,
+            "worklist": worklist,
+            "url_of": url_of,
         }
         shown = result.model_copy(update={"negative_class": entry and entry.negative_class})
         return HTMLResponse(slide_page("station.html", shown, _scene(site, result), **values))

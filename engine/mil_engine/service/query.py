@@ -21,6 +21,7 @@ Day = Annotated[date | None, BeforeValidator(lambda given: given or None)]
 class Query(BaseModel):
     show: Literal["all", "positive", "flagged", "failed", "unreviewed", "dismissed"] = "all"
     q: str = ""
+    case: str = ""
     since: Day = None
     until: Day = None
     offset: int = Field(default=0, ge=0)
@@ -57,6 +58,8 @@ def select(entries: Sequence[Entry], cases: Mapping[str, Case], query: Query) ->
     if query.since or query.until:
         since, until = query.since or date.min, query.until or date.max
         entries = [entry for entry in entries if since <= entry.when.date() <= until]
+    if query.case:
+        entries = [entry for entry in entries if (case := cases.get(entry.slide_id)) and case.case_id == query.case]
     for word in key(query.q).split():
         entries = [
             entry

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import PurePath
 
 from mil_engine.cohort.columns import SPLITS, key
@@ -9,7 +10,7 @@ from mil_engine.inputs.source import strip_suffixes
 from mil_engine.outputs.text import sheet_text
 from mil_engine.scoring.cases import Case
 from mil_engine.scoring.result import Result
-from mil_engine.service.reviews import ReviewError
+from mil_engine.service.reviews import Review, ReviewError
 from mil_engine.service.scans import ScanFolder, SlideGoneError, name_of
 from mil_engine.service.worklist import Entry
 
@@ -44,6 +45,25 @@ def _path_cell(place: str, name: str, folders: Counter[tuple[str, PurePath]]) ->
     return path.anchor + "./" * (folders[key(name), path.parent] - 1) + str(path).removeprefix(path.anchor)
 
 
+def _renamed_id(result: Result, scans: ScanFolder) -> str:
+    """The id of the result that its slide has under its present name."""
+    if twins := scans.twins(result):
+        with suppress(SlideGoneError):
+            name = scans.slide_of(result).name
+            return next((each for each in (result, *twins) if name_of(each) == name), result).slide_id
+    return result.slide_id
+
+
+def _latest_reviews(entries: Sequence[Entry], scans: ScanFolder) -> dict[str, Review]:
+    """By id. A review follows its slide to a new name."""
+    found = [
+        (review.reviewed_at, entry.when, _renamed_id(entry.result, scans), review)
+        for entry in entries
+        if entry.result and (review := entry.review)
+    ]
+    return {slide_id: review for _, _, slide_id, review in sorted(found, key=lambda each: each[:2])}
+
+
 def review_sheet(entries: Sequence[Entry], cases: Mapping[str, Case], scans: ScanFolder) -> str:
     """A row for each reviewed slide, with its latest review."""
     if unreadable := next((entry.review_error for entry in entries if entry.review_error), None):
@@ -53,9 +73,9 @@ def review_sheet(entries: Sequence[Entry], cases: Mapping[str, Case], scans: Sca
     names = Counter(key(name_of(result)) for result in results)
     # Format 1 recorded no path, so any later namesake may have taken such a slide's place.
     latest = {place: result for result in results for place in (result.source, key(name_of(result)))}
-    rows, folders = [COLUMNS], Counter[tuple[str, PurePath]]()
+    rows, folders, reviews = [COLUMNS], Counter[tuple[str, PurePath]](), _latest_reviews(entries, scans)
     for entry in sorted(entries, key=lambda entry: entry.slide_id):
-        if not ((result := entry.result) and (review := entry.review)):
+        if not ((result := entry.result) and (review := reviews.get(entry.slide_id))):
             continue
         name, case = name_of(result), cases.get(entry.slide_id)
         if (place := _place(entry, result, scans, latest[result.source or key(name)] is result)) is None:

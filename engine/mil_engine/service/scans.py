@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 from mil_engine.core.errors import InputError, UsageError
 from mil_engine.inputs.discover import search, source_of
 from mil_engine.inputs.slides.slide import SlideOptions
-from mil_engine.inputs.source import Source, strip_suffixes
+from mil_engine.inputs.source import Source, as_text, strip_suffixes
 from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.result import Result
 
@@ -37,7 +37,11 @@ def name_of(result: Result) -> str:
 
 
 class ScanFolder:
-    def __init__(self, path: Path, options: SlideOptions) -> None:
+    def __init__(
+        self, path: Path, options: SlideOptions, twins: Callable[[Result], Sequence[Result]] = lambda _: ()
+    ) -> None:
+        """`twins` gives the other results of the same scan, by which a renamed slide is found."""
+        self.twins = twins
         self.path, self._options, self._was_mounted = path, options, os.path.ismount(path)
         self._by_name: dict[str, list[Source]] = {}
         self._listed_at, self._listing = -float("inf"), threading.Lock()
@@ -46,6 +50,10 @@ class ScanFolder:
     def is_lost(self) -> bool:
         """A share that was unmounted leaves an empty folder."""
         return not os.access(self.path, os.R_OK) or (self._was_mounted and not os.path.ismount(self.path))
+
+    def shortened(self, source: str) -> str:
+        """A result's path, from this folder on if it lies within."""
+        return source.removeprefix(as_text(self.path.absolute()).rstrip(os.sep) + os.sep)
 
     def named(self, name: str) -> list[Source]:
         with self._listing:
@@ -65,9 +73,10 @@ class ScanFolder:
         return None
 
     def _candidates(self, result: Result) -> Iterator[Source]:
-        if source := self.at_its_path(result):
-            yield source
-        yield from (source for source in self.named(name_of(result)) if source.lies_within(self.path))
+        for each in (result, *self.twins(result)):
+            if source := self.at_its_path(each):
+                yield source
+            yield from (source for source in self.named(name_of(each)) if source.lies_within(self.path))
 
     def is_slide_of(self, source: Source, result: Result) -> bool:
         """Format 1 knows its slide only by size and time, and by the options, of which the scale is in the result."""
@@ -77,7 +86,7 @@ class ScanFolder:
         return any(Reading(source, each).stamp(result.backend, result.precision) == result.input_hash for each in given)
 
     def slide_of(self, result: Result) -> Source:
-        """The very slide that was scored, also if it was moved within the folder."""
+        """The very slide that was scored, also if it was moved within the folder, or renamed and scored again."""
         with suppress(OSError, UsageError):
             if found := next((each for each in self._candidates(result) if self.is_slide_of(each, result)), None):
                 return found

@@ -22,7 +22,8 @@ def url_of(slide_id: str) -> str:
 class Site:
     def __init__(self, jobs: Jobs, slides: Path) -> None:
         self.jobs, self.out, self.bundle = jobs, jobs.output.folder, jobs.scorer.bundle
-        self.scans, self.worklist = ScanFolder(slides, jobs.scorer.options), Worklist(jobs)
+        self.worklist = Worklist(jobs)
+        self.scans = ScanFolder(slides, jobs.scorer.options, self.worklist.twins)
         self._drift: tuple[int, Drift] | None = None
 
     def entries_and_drift(self) -> tuple[list[Entry], Drift]:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -22,7 +23,7 @@ from mil_engine.service.reviews import REVIEW_FILE, Review, ReviewError, Reviews
 
 PATIENCE_S = 0.1
 REST_FACTOR, LONGEST_REST_S = 9, 15
-MANY = 5000
+MANY, MOST_TWINS = 5000, 5
 NO_REVIEWS = Reviews()
 ORDER = attrgetter("order")
 
@@ -112,6 +113,7 @@ class Worklist:
         self._entries: dict[str, Entry] = {}
         self._noted: dict[str, Entry] = {}
         self._scanned: dict[str, tuple[tuple[int, int] | None, Entry]] = {}
+        self._by_content: dict[str, tuple[str, ...]] = {}
         self.cases: dict[str, Case] = {}
         self.case_error = ""
         self.is_ready = False
@@ -132,6 +134,8 @@ class Worklist:
         negative = result.negative_class
         if not negative and self._task.has_negative and self._task.classes[0] in result.probabilities:
             negative = self._task.classes[0]
+        if result.label and result.content_hash:
+            self._by_content[result.content_hash] = *self._twin_ids(result), result.slide_id
         answer, failure = (result, None) if result.label else (None, result)
         return Entry(result.slide_id, when, answer, failure, reviews, review_error, negative)
 
@@ -144,6 +148,23 @@ class Worklist:
                 self.version += 1
                 return entry
         return None
+
+    def _known(self, slide_ids: Iterable[str]) -> list[Entry]:
+        return [entry for slide_id in slide_ids if (entry := self._entries.get(slide_id))]
+
+    def _twin_ids(self, result: Result) -> list[str]:
+        """Only a few, or a folder full of copies of one scan would slow every page."""
+        return [each for each in self._by_content.get(result.content_hash, ()) if each != result.slide_id][-MOST_TWINS:]
+
+    def twins(self, result: Result) -> list[Result]:
+        """The answers for the same scan under other names."""
+        others = self._known(self._twin_ids(result))
+        return [each.result for each in others if each.result and each.result.content_hash == result.content_hash]
+
+    def corrections(self, case: Case) -> list[Entry]:
+        """Its slides to which the reviewer gives another label than the one that its answer rests on."""
+        slides = self._known(result.slide_id for result in case.scored)
+        return [each for each in slides if each.result and each.review and each.review.label != each.result.label]
 
     def _scan_slide(self, written: float, result: Result) -> tuple[tuple[int, int] | None, Entry]:
         try:

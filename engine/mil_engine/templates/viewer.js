@@ -50,7 +50,8 @@ function penFor(target, [left, top], scale) {
       }
     },
     tag(text, box, colour) {
-      const [x, y] = place(box), side = 18 * ratio;
+      // A corner at the very edge of the view keeps its number in sight.
+      const side = 18 * ratio, [x, y] = place(box).map((each) => (each < 0 ? each : Math.max(each, side)));
       Object.assign(context, { font: `bold ${12 * ratio}px sans-serif`, textAlign: "center", textBaseline: "middle" });
       Object.assign(context, { fillStyle: "#10151d" }).fillRect(x - side, y - side, side, side);
       Object.assign(context, { fillStyle: colour }).fillText(text, x - side / 2, y - side / 2 + ratio);
