@@ -67,7 +67,8 @@ def main():
             print(
                 f"{title}, {name}: first {first.value:.2f} ({first.low:.2f} to {first.high:.2f}), then {found:.2f}; "
                 f"over all draws {np.mean([said.value for said, _ in pairs]):.2f}, then "
-                f"{np.mean([value for _, value in pairs]):.2f}, inside in {inside:.1%}"
+                f"{np.mean([value for _, value in pairs]):.2f}, inside in {inside:.1%}, "
+                f"below in {np.mean([value < said.low for said, value in pairs]):.1%}"
             )
 
 

@@ -149,7 +149,7 @@ def test_unlabelled_slides_get_predictions_and_test_slides_do_not(tmp_path):
     given = write_bags(tmp_path, 30, test=4)
     cli("mil-train", "baseline", *given, "--labelled-fraction", 0.5, "--out", tmp_path / "run")
     rows = read_csv(tmp_path / "run" / "unlabelled.csv")
-    assert [row["rank"] for row in rows] == [str(n) for n in range(1, 16)]
+    assert len({row["slide_id"] for row in rows}) == 15
     assert all(int(row["slide_id"][1:]) < 30 and "label" not in row for row in rows)
     margins = [abs(float(row["probability_tumor"]) - 0.5) for row in rows]
     assert margins == sorted(margins)

@@ -1,4 +1,7 @@
-"""`unlabelled.csv`: the model's answers for the slides that have no label, the least sure first."""
+"""`unlabelled.csv`: the model's answers for the slides that have no label, the least sure first.
+
+That order is no advice: labelling in it gained no more than labelling at random (benchmarks/few_labels.py).
+"""
 
 from collections.abc import Sequence
 
@@ -23,9 +26,9 @@ def ranked(predictions: Sequence[Prediction]) -> list[Prediction]:
 
 
 def unlabelled_csv(predictions: Sequence[Prediction], task: Task) -> str:
-    header = ["rank", "slide_id", "case_id", "predicted", *(f"probability_{name}" for name in task.classes)]
+    header = ["slide_id", "case_id", "predicted", *(f"probability_{name}" for name in task.classes)]
     rows = (
-        [rank, each.slide.slide_id, each.slide.case_id, task.classes[each.label], *each.probabilities.tolist()]
-        for rank, each in enumerate(ranked(predictions), 1)
+        [each.slide.slide_id, each.slide.case_id, task.classes[each.label], *each.probabilities.tolist()]
+        for each in ranked(predictions)
     )
     return sheet_text([header, *rows])
