@@ -1,7 +1,11 @@
 """The loop's short cuts change no answer: several bags a step, samples of large bags, and parallel processes."""
 
+import multiprocessing
 import os
 import signal
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from helpers import write_bags
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import CohortError, ModelError
 from mil_engine.inputs.source import Source
@@ -133,7 +138,13 @@ def test_a_lesion_that_a_random_sample_would_miss_is_learned(tmp_path, monkeypat
     assert min(scores[:8].mean() for _, scores, _ in outputs[1::2]) > 0.2
 
 
-def test_processes_streaming_and_a_stop_leave_the_weights_alike(tmp_path, monkeypatch):
+def test_processes_streaming_and_a_stop_leave_the_weights_alike(tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:  # earlier tests can spoil a fork
+        fresh.submit(stop_and_resume_in_processes, tmp_path).result()
+
+
+def stop_and_resume_in_processes(tmp_path):
+    monkeypatch = pytest.MonkeyPatch()
     monkeypatch.setattr(loop, "FEWEST_STEPS", 20)
     monkeypatch.setattr(loop, "SAVE_EVERY_S", 0)
     monkeypatch.setattr(samples, "POOLED_ROWS", 14 * 40)
@@ -216,3 +227,25 @@ def test_only_outlines_of_labelled_training_slides_reach_a_network_and_its_resum
     positive = [slide for slide in division.labelled if slide.label]
     assert not torch.equal(barred, first := trained(positive))
     assert not torch.equal(first, trained(positive, 3))
+
+
+def test_a_program_can_train_after_it_has_exported_and_after_it_has_trained(tmp_path):
+    write_bags(tmp_path)
+    code = """
+from pathlib import Path
+import torch
+from mil_train.cohort.sheet import Sheets
+from mil_train.config import resolve
+from mil_train.run import train
+from mil_train.training import workers
+
+workers.cores = lambda: 2
+torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
+for name in "ab":
+    print(workers.workers_for(0))
+    train(Path("features"), Sheets(Path("labels.csv")), Path(name), resolve(Path("quick.toml"), folds=2))
+    torch.ones(1, requires_grad=True).sum().backward()
+"""
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert said.split()[0] == "2"
+    assert (tmp_path / "a" / "predictions.csv").read_text() == (tmp_path / "b" / "predictions.csv").read_text()

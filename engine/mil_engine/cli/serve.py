@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 )
 @shared.out_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any address but loopback needs a token.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option(
     "--token", envvar="MIL_TOKEN", help="Required of every request. Prefer $MIL_TOKEN, which `ps` does not show."
 )

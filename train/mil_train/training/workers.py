@@ -42,6 +42,29 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def _enter_fork() -> None:
+    """PyTorch mends its thread pool at the first use after a fork, and aborts if autograd's threads race to do that."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    torch.set_num_threads(1)
+
+
+def _try_backward() -> None:
+    _enter_fork()
+    try:
+        torch.ones(1, requires_grad=True).sum().backward()
+    except RuntimeError:
+        os._exit(1)
+
+
+def _forks_can_train() -> bool:
+    """They cannot once autograd has started threads in this process, as after an export and a training step."""
+    process = multiprocessing.get_context("fork").Process(target=_try_backward, daemon=True)
+    with threads(1), torch.enable_grad():
+        process.start()
+    process.join()
+    return process.exitcode == 0
+
+
 def workers_for(cached_bytes: float) -> int:
     """How many jobs that each keep so much can run at once, in half of the memory."""
     # A fork shares the bags and the imports. It is unsafe on other systems, and beside PyTorch's threads for a GPU.
@@ -50,7 +73,8 @@ def workers_for(cached_bytes: float) -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return max(1, min(cores(), int(memory / 2 / (WORKER_BYTES + cached_bytes))))
+    count = min(cores(), int(memory / 2 / (WORKER_BYTES + cached_bytes)))
+    return count if count > 1 and _forks_can_train() else 1
 
 
 def _work(job: Callable[[Report], Done], home: Connection, inherited: Sequence[Connection]) -> None:
@@ -60,7 +84,7 @@ def _work(job: Callable[[Report], Done], home: Connection, inherited: Sequence[C
         except BrokenPipeError:  # the run was killed
             os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _enter_fork()
     for each in inherited:
         each.close()
     try:
