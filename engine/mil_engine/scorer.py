@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -98,6 +98,9 @@ class Scorer:
             while futures:
                 yield from futures[0].result()
                 futures.popleft()
+        except DeviceLostError:
+            wait([future for future in futures if not future.cancel()])  # a later slide may still be being written
+            raise
         finally:
             for future in futures:
                 future.cancel()
