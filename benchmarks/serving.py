@@ -35,6 +35,7 @@ def fill(out, result, count):
             update={
                 "slide_id": name,
                 "source": f"/archive/case{number // 4}/{name}.svs",
+                "content_hash": f"content of {name}",
                 "label": other if chance >= 0.5 else first,
                 "probabilities": dict.fromkeys(result.probabilities, 0.0) | {first: 1 - chance, other: chance},
             }
@@ -44,7 +45,8 @@ def fill(out, result, count):
         if number == 0:
             add_review(out, copy, first, "a note", "a reviewer")
         elif number % 2:
-            shutil.copyfile(out / "s0" / "review.json", out / name / "review.json")
+            review = (out / "s0" / "review.json").read_text().replace("content of s0", copy.content_hash)
+            (out / name / "review.json").write_text(review)
 
 
 def seconds_of(client, path):
