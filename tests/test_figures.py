@@ -19,6 +19,7 @@ from mil_engine.validation.figures import estimates
 from mil_engine.validation.metrics import Reporting, all_metrics
 from mil_engine.validation.operating import OperatingPoint
 from mil_engine.validation.predictions import Prediction
+from mil_engine.validation.report import evaluation_of, summary
 from mil_train.config import resolve
 from mil_train.evaluation.folds import make_folds
 
@@ -177,3 +178,18 @@ def test_compare_tells_a_better_run_from_a_like_one(tmp_path):
     assert f"{gain:+.3f}" in auc_line("a", "b") and auc_line("a", "b").endswith("B is better")
     assert auc_line("b", "a").endswith("A is better") and auc_line("a", "c").endswith("no difference shown")
     assert "no predictions.csv" in cli("mil-train", "compare", tmp_path / "a", tmp_path, status=2).stderr
+
+
+def test_with_several_positive_classes_the_summary_and_card_give_what_is_found_and_cleared():
+    task, calibration = (
+        Task(classes=["normal", "a", "b"], has_negative=True),
+        Calibration(bias=[0, 0, 0], threshold=0.5),
+    )
+    predictions = [
+        Prediction.of(Slide(Source(str(n), Path()), str(n), truth, "test"), np.eye(3)[called], calibration, False)
+        for n, (truth, called) in enumerate([(0, 0), (0, 1), (0, 1), (0, 2), (1, 2), (1, 1), (2, 1), (2, 2), (2, 0)])
+    ]
+    found = all_metrics(predictions, task, calibration, "test", Reporting())
+    assert [line.partition(" (")[0] for line in summary(found)[1:3]] == ["It found 80%", "It cleared 25%"]
+    (card,) = evaluation_of(found)
+    assert (card.figures["Positives found"][0], card.figures["Negatives cleared"][0]) == (0.8, 0.25)

@@ -82,7 +82,7 @@ def test_training_slides_are_left_out_and_a_failed_slide_is_counted(lab, tmp_pat
     (slides / "broken.svs").write_bytes(b"no slide")
     (tmp_path / "labels.csv").write_text("slide_id,label\ncopy,normal\na,normal\nb,tumor\nbroken,tumor\n")
     given = slides, "--labels", "labels.csv", "--model", lab.bundle
-    assert "1 slides could not be scored" in cli("mil-validate", *given, status=1).stdout
+    assert "in no figure: 1 of the slides" in cli("mil-validate", *given, status=1).stdout
     found = figures(tmp_path / "validation")
     assert (found["slides"], found["training_slides_left_out"], list(found["not_scored"])) == (2, 1, ["broken"])
     shutil.copy(lab.slide(15), slides / "broken.svs")
@@ -191,3 +191,16 @@ def test_the_report_of_a_released_bundle_says_what_it_cannot_know(shared, tmp_pa
     given = released / "run" / "features", "--labels", released / "labels.csv", "--model", released / "model.mil"
     cli("mil-validate", *given, "--split-column", "")
     assert "keeps no record of its training slides" in (tmp_path / "validation" / "report.html").read_text()
+
+
+def test_swapped_labels_are_named_and_not_adapted_to(model, tmp_path):
+    given = *site(tmp_path, 40, 1), "--model", model
+    given[2].write_text(given[2].read_text().replace("tumor", "x").replace("normal", "tumor").replace(",x", ",normal"))
+    assert "not swapped" in cli("mil-validate", *given).stdout
+    assert "not swapped" in cli("mil-validate", *given, "--adapt", "site.mil", "--out", "other", status=1).stderr
+    assert not (tmp_path / "site.mil").exists()
+
+
+def test_export_refuses_a_gpu_that_is_not_there(model, tmp_path):
+    cli("mil-export", model.parent / "run" / "model.pt", "--device", 7, status=1)
+    assert not (tmp_path / "model.mil").exists()

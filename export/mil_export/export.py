@@ -46,6 +46,7 @@ from mil_train.extraction.encoders.probes import COUNT, probe_patches
 from mil_train.extraction.tracing import export_encoder
 from mil_train.network.checkpoint import Checkpoint
 from mil_train.network.ensemble import Ensemble
+from mil_train.training.device import training_device
 
 log = logging.getLogger(__name__)
 
@@ -188,6 +189,8 @@ def export(
     options, out = options or ExportOptions(), out.resolve()
     if out.exists() and not (out.is_dir() and ((out / HEAD).exists() or not any(out.iterdir()))):
         raise UsageError(f"{out} exists and is not a bundle; choose another --out")
+    if isinstance(options.device, int):
+        training_device(options.device)  # refuses a GPU that is not there
     checkpoint = Checkpoint.load(model)
     slides = _slides(options)
     material = None

@@ -81,7 +81,8 @@ def say_metrics(metrics: dict[str, Any], out: Path) -> None:
     if metrics["slides"]:
         names = ("auc", "accuracy", "f1", "sensitivity", "specificity", "kappa", "patch_auc")
         figures = ", ".join(f"{name} {metrics[name]:.3f}" for name in names if metrics.get(name) is not None)
-        say(f"On {metrics['evaluated_on']} ({metrics['slides']} slides): {figures}")
+        means = ", as means over the classes" * (len(metrics["classes"]) > 2)
+        say(f"On {metrics['evaluated_on']} ({metrics['slides']} slides){means}: {figures}")
     for line in (*summary(metrics), *cautions(metrics)):
         say(line)
     say(f"Report: {out / 'report.html'}")

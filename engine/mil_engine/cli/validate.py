@@ -66,5 +66,6 @@ def main(
     judging.say_metrics(metrics, out)
     if adapt:
         manifest = Bundle.open(adapt).manifest
-        say(f"Model: {adapt}; {in_words(manifest.task, manifest.calibration)}")
+        say(f"Thresholds: {in_words(manifest.task, manifest.calibration)}")
+        say(f"Model: {adapt}")
     sys.exit(1 if metrics["not_scored"] else 0)

@@ -23,12 +23,23 @@ SLIDES = {
 }
 
 
+def _detection(metrics: Metrics) -> list[tuple[Metrics, str]]:
+    """Given a negative class: the share of the other slides that get a positive label, and of its own that do not."""
+    negative = metrics["by_class"][metrics["negative_class"]]
+    return [(negative, "specificity"), (negative, "sensitivity")]
+
+
 def evaluation_of(metrics: Metrics) -> list[Evaluation]:
     """For a model card. Empty if no slide was held out."""
     if not metrics["slides"]:
         return []
     shown = [name for name in ("auc", "sensitivity", "specificity", "kappa") if name in metrics["intervals"]]
     figures = {NAMES[name]: (metrics[name], *metrics["intervals"][name]) for name in shown}
+    if len(metrics["classes"]) > 2:
+        figures = {name + " (mean over classes)" * (name != NAMES["kappa"]): each for name, each in figures.items()}
+    if len(metrics["classes"]) > 2 and metrics["negative_class"]:
+        for title, (of, name) in zip(("Positives found", "Negatives cleared"), _detection(metrics), strict=True):
+            figures |= {title: (of[name], *of["intervals"][name])} if of[name] is not None else {}
     on = SLIDES[metrics["evaluated_on"]]
     return [Evaluation(on=on, slides=metrics["slides"], patients=metrics["patients"], figures=figures)]
 
@@ -42,11 +53,12 @@ def summary(metrics: Metrics) -> list[str]:
         return "{:.0%} (95% interval {:.0%} to {:.0%})".format(figures[name], *figures["intervals"][name])
 
     lines = [f"Judged on {metrics['slides']} {SLIDES[metrics['evaluated_on']]} ({metrics['patients']} patients)."]
-    if metrics["negative_class"] and len(metrics["classes"]) == 2:
-        for name, verb, kind in (("sensitivity", "found", 1), ("specificity", "cleared", 0)):
-            if metrics[name] is not None:
-                lines.append(f"It {verb} {figure(metrics, name)} of the {metrics['classes'][kind]} slides.")
-    else:
+    negative, *others = metrics["classes"]
+    if metrics["negative_class"]:
+        kinds = ("found", others[0] if len(others) == 1 else "positive"), ("cleared", negative)
+        for (verb, kind), (of, name) in zip(kinds, _detection(metrics), strict=True):
+            lines += [f"It {verb} {figure(of, name)} of the {kind} slides."] if of[name] is not None else []
+    if len(others) > 1 or not metrics["negative_class"]:
         lines.append(f"Its label was right for {figure(metrics, 'accuracy')} of them.")
     if metrics["rule_in_threshold"] and (own := metrics["operating_points"][0])["specificity"] is not None:
         lines.append(
@@ -62,7 +74,9 @@ def summary(metrics: Metrics) -> list[str]:
 def cautions(metrics: Metrics) -> list[str]:
     """What a reader must know before trusting the figures."""
     lines = []
-    if metrics["auc"] is not None and metrics["intervals"]["auc"][0] <= 0.5:
+    if metrics["auc"] is not None and metrics["intervals"]["auc"][1] < 0.5:
+        lines.append("The model is worse than chance on these slides; check that the labels are not swapped.")
+    elif metrics["auc"] is not None and metrics["intervals"]["auc"][0] <= 0.5:
         lines.append("These slides do not show that the model is better than chance: the AUC's interval reaches 0.5.")
     if metrics.get("knows_training_slides") is False:
         lines.append("This model keeps no record of its training slides. If any is among these, the figures flatter.")
@@ -70,9 +84,9 @@ def cautions(metrics: Metrics) -> list[str]:
         whose = "a fold's model, which has fewer slides," if metrics["evaluated_on"] == "out-of-fold" else "the model"
         lines.append(f"{count} slides are flagged because {whose} is not calibrated, so the flags say little here.")
     if failed := metrics.get("not_scored"):
-        lines.append(f"{len(failed)} slides could not be scored, and are in no figure; each would go to a person.")
+        lines.append(f"Not scored, and so in no figure: {len(failed)} of the slides. Each would go to a person.")
     if count := metrics.get("training_slides_left_out"):
-        lines.append(f"{count} slides were left out: the model was trained or adapted on them, or on their patients.")
+        lines.append(f"Left out, since the model has learned from them or their patients: {count} of the slides.")
     if absent := [name for name, each in metrics.get("by_class", {}).items() if not each["slides"]]:
         lines.append(f"No slide is of the class {', '.join(absent)}, so these figures say nothing of it.")
     if (alone := metrics.get("site_alone")) and alone["predicts_label"]:

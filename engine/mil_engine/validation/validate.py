@@ -11,7 +11,7 @@ from mil_engine.backends.base import Progress, no_progress
 from mil_engine.cohort.copies import marks_of, unseen
 from mil_engine.cohort.sheet import Sheets, read_sheets
 from mil_engine.cohort.slides import Slide, count_cohort, join, rows_to_judge
-from mil_engine.core.errors import InputError, UsageError
+from mil_engine.core.errors import CohortError, InputError, UsageError
 from mil_engine.core.storage import digest
 from mil_engine.inputs.features.discover import find_inputs
 from mil_engine.model.bundle import FORMAT_VERSION, Manifest
@@ -112,6 +112,8 @@ def validate(
 
     require_enough(list(results), task, point)
     adaptation, more["before_adapting"] = Adaptation(manifest, results, point), headline(predictions, order)
+    if more["before_adapting"]["intervals"]["auc"][1] < 0.5:
+        raise CohortError("the model is worse than chance on these slides; check that the labels are not swapped")
     adapted, predictions = adaptation.fitted(list(results)), adaptation.cross_validated()
     metrics = all_metrics(predictions, task, adapted.calibration, "cross-validated", reporting) | more
     card = card.model_copy(

@@ -80,4 +80,6 @@ def why_few_held_out(slides: Sequence[Slide], task: Task, config: Config) -> str
     others, marked = hold_out(slides, {slide.patient for slide in slides if slide.split == "val"})
     count, name = min(zip(patients_per_class(others, task), task.classes, strict=True))
     found = f"The smallest class, {name}, has {count} labelled patients{' outside the `val` rows' if marked else ''}"
+    if (members := config.training.members) < VALIDATION_PARTS <= count:
+        found += f", and with training.members = {members} only {members} in {VALIDATION_PARTS} are held out"
     return found + (f", and holding any out takes {VALIDATION_PARTS}" if count < VALIDATION_PARTS else "")
