@@ -202,5 +202,5 @@ def test_swapped_labels_are_named_and_not_adapted_to(model, tmp_path):
 
 
 def test_export_refuses_a_gpu_that_is_not_there(model, tmp_path):
-    cli("mil-export", model.parent / "run" / "model.pt", "--device", 7, status=1)
+    cli("mil-export", model.parent / "run" / "model.pt", "--device", 7, status=2)
     assert not (tmp_path / "model.mil").exists()

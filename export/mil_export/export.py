@@ -189,7 +189,7 @@ def export(
     options, out = options or ExportOptions(), out.resolve()
     if out.exists() and not (out.is_dir() and ((out / HEAD).exists() or not any(out.iterdir()))):
         raise UsageError(f"{out} exists and is not a bundle; choose another --out")
-    if isinstance(options.device, int):
+    if isinstance(options.device, int) and not options.trt:
         training_device(options.device)  # refuses a GPU that is not there
     checkpoint = Checkpoint.load(model)
     slides = _slides(options)
