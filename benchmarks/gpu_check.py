@@ -39,14 +39,12 @@ def opened(slide, recipe):
         yield section
 
 
-def bundles_for(model, scratch):
-    """The user's and, unless that has a screener, one that does."""
-    bundles = [Bundle.open(model)] if model else []
-    if not any(bundle.manifest.screening for bundle in bundles):
-        from acceptance.made_up import write_bundle
+def bundle_for(model, scratch):
+    if model:
+        return Bundle.open(model)
+    from acceptance.made_up import write_bundle
 
-        bundles.append(Bundle.open(write_bundle(scratch / "made-up.mil")))
-    return bundles
+    return Bundle.open(write_bundle(scratch / "made-up.mil"))
 
 
 def check_bundle(report, runtime, slide, bundle):
@@ -54,17 +52,16 @@ def check_bundle(report, runtime, slide, bundle):
         check_backends(report, bundle, runtime, slide, section)
 
 
-def check_scoring(report, device, runtime, slide, bundles):
+def check_scoring(report, device, runtime, slide, bundle):
     with report.trying("CUDA graph"):
         stages.check_graphs(report, device)
-    with opened(slide, bundles[0].recipe) as section:
+    with opened(slide, bundle.recipe) as section:
         report.add("slide", "patches", len(section.patches))
         with report.trying("texture"):
-            stages.check_texture(report, device, section, bundles[0].recipe)
+            stages.check_texture(report, device, section, bundle.recipe)
         with report.trying("decoders"):
             stages.check_decoders(report, device, section.patches)
-    for bundle in bundles:
-        check_bundle(report, runtime, slide, bundle)
+    check_bundle(report, runtime, slide, bundle)
 
 
 def check_training(report, device, runtime, slide, scratch):
@@ -102,7 +99,7 @@ def run(report, given, scratch):
             report.add(found.backend, "runtime", found.detail, "" if found.usable else "not run")
     slide = given.slide or write_large_svs(scratch / "drawn.svs", tiles_a_side=152)
     with report.trying("scoring"):
-        check_scoring(report, device, runtime, slide, bundles_for(given.model, scratch))
+        check_scoring(report, device, runtime, slide, bundle_for(given.model, scratch))
     if find_spec("torch") and find_spec("timm"):
         with report.trying("training and export"):
             check_training(report, device, runtime, slide, scratch)

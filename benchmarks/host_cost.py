@@ -2,7 +2,7 @@
 
 The engine's own GPU path scores the slide from file to label, without writing outputs. It calls NVIDIA's real Python
 bindings, and they call a driver of host memory (tests/native/driver.cpp). A first pass does the device's work on the
-CPU and records each download. The measured passes drop that work and replay the downloads, so screening makes the
+CPU and records each download. The measured passes drop that work and replay the downloads, so the shortcut makes the
 choices that it would make on a GPU. The driver still copies pageable memory, as a real one does.
 
 Left out: the real driver's and TensorRT's own time, and waiting for the device. These are no GPU figures.
@@ -28,7 +28,6 @@ from mil_engine.backends.ort import OrtHeads
 from mil_engine.core.machine import cores, cpu_name
 from mil_engine.inputs.discover import source_of
 from mil_engine.model.bundle import HEAD
-from mil_engine.model.screening import SCREENER
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from host_gpu import compiled, host_driver, view
@@ -92,11 +91,11 @@ def null_scorer(driver, cpu, exhaustive):
         if source == HEAD:
             heads = OrtHeads(bundle.file(HEAD))
             return CpuNetwork(driver, device, lambda bag: vars(heads.run(bag)).values())
-        return CpuNetwork(driver, device, once_for_each_row(cpu.screener if source == SCREENER else cpu.encoder))
+        return CpuNetwork(driver, device, once_for_each_row(cpu.encoder))
 
     with mock.patch.multiple(ort_cuda, load_network=load, require_provider=lambda: None):
         driver.set(idle=0, replayed=-1)
-        yield Runtime("cuda", cpu.precision, decoder="cpu", exhaustive=exhaustive)
+        yield Runtime("cuda", "fp32", decoder="cpu", exhaustive=exhaustive)
 
 
 def without_work(driver, encode):
@@ -137,7 +136,7 @@ def decoding_share(work):
     return sum(spent) / seconds
 
 
-def measure(driver, scorer, slide, passes):
+def measure(driver, scorer, exhaustive, slide, passes):
     def score():
         (result,) = scorer.submit(source_of(slide), None).result()
         if result.status != "ok":
@@ -151,9 +150,7 @@ def measure(driver, scorer, slide, passes):
     driver.library.forget_downloads()
     driver.set(recording=1)
     encoder = scorer.backend.encoder
-    with mock.patch.object(
-        encoder, "encode", encoder.encode if scorer.backend.screener else without_work(driver, encoder.encode)
-    ):
+    with mock.patch.object(encoder, "encode", without_work(driver, encoder.encode) if exhaustive else encoder.encode):
         recorded = score()
     seconds, held, ticks = np.array([sampled(replay) for _ in range(passes)]).T
     micros = np.median(seconds) / recorded.patches * 1e6
@@ -174,10 +171,10 @@ def main():
     print(f"{cores()} threads on {cpu_name()}. Under the GIL: {shares}\n")
     print("| Mode | Patches | Encoded | CPU µs a patch | JPEG decoding | Under the GIL |\n|---|---|---|---|---|---|")
     with Scorer(given.model, Runtime(device="cpu")) as cpu:
-        for exhaustive in (True, False) if cpu.backend.screener else (True,):
+        for exhaustive in (True, False):
             with null_scorer(driver, cpu.backend, exhaustive) as runtime, Scorer(given.model, runtime) as scorer:
-                row = measure(driver, scorer, given.slide, given.passes)
-            print(f"| {'--exhaustive' if exhaustive else 'Screened'} | {row} |", flush=True)
+                row = measure(driver, scorer, exhaustive, given.slide, given.passes)
+            print(f"| {'--exhaustive' if exhaustive else 'Default'} | {row} |", flush=True)
 
 
 if __name__ == "__main__":

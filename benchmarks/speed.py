@@ -1,25 +1,29 @@
-"""The CPU figures of docs/performance.md: whole processes, taking turns with the yardstick. Run it on an idle machine.
+"""The CPU figures of docs/performance.md: whole processes, in turns with their reference. Keep the machine idle.
 
-`--model` must be of the yardstick's recipe: `resnet50`, 128 µm and 224 px. Linux only.
+    speed.py --model resnet50.mil --group Biopsies a.tif b.tif --group Resections c.tif --reference a.tif
+
+The reference is the yardstick, for which the first `--model` must be of its recipe: `resnet50`, 128 µm and 224 px. With
+`--against exhaustive` it is that model's own `--exhaustive`. It runs on the `--reference` slides, since its rate hardly
+depends on a slide's size. The yardstick's rate leaves out its start-up, and ours does not. Linux only.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
+from both_ways import print_table
 from mil_engine.core.machine import cores, cpu_name
 
 BIN = Path(sys.executable).parent
 YARDSTICK = Path(__file__).with_name("yardstick.py")
-STAGES = ("tissue", "stain", "screen", "encode", "heads", "write")
+STAGES = ("tissue", "stain", "encode", "heads", "write")
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,6 @@ class Run:
     seconds: float
     peak_mb: float
     said: dict
-
-    @property
-    def rate(self):
-        return self.said["patches"] / self.seconds
 
 
 def process(*command):
@@ -45,63 +45,66 @@ def process(*command):
 
 def infer(model, slide, *options):
     with tempfile.TemporaryDirectory() as out:
-        return process(BIN / "mil-infer", slide, "--model", model, "--out", out, "--json", *options)
+        run = process(BIN / "mil-infer", slide, "--model", model, "--out", out, "--json", *options)
+    counts = f"{run.said['patches_encoded']} of {run.said['patches']} in {run.said['precision']}"
+    print(f"{model.name}, {Path(slide).name}: {run.said['label']}, {counts}, {run.seconds:.1f} s", file=sys.stderr)
+    return run
 
 
-def medians(commands, runs):
-    """Each command's run of median time."""
-    found = {name: [] for name in commands}
-    for number in range(runs):
-        for name, command in commands.items():
-            found[name].append(command())
-            print(f"Run {number + 1}, {name}: {found[name][-1].seconds:.1f} s", file=sys.stderr, flush=True)
-    return {name: sorted(each, key=lambda run: run.seconds)[runs // 2] for name, each in found.items()}
+def yardstick(slide):
+    run = process(sys.executable, YARDSTICK, slide)
+    print(f"Yardstick, {slide.name}: {run.said['patches_per_s']:.1f} patches/s", file=sys.stderr)
+    return Run(run.said["seconds"], run.peak_mb, run.said)
 
 
-def print_table(title, reference, screened, headline):
-    """`screened` is slide to run. The `headline` slides also get a row together."""
-    print(f"\n| {title} | Patches | Encoded | Seconds | Patches/s | Times | Peak MB | Answer | {', '.join(STAGES)} |")
-    print("|---" * 9 + "|")
-    unit = next(iter(reference.values())).rate
-    for name, run in (reference | {slide.name: run for slide, run in screened.items()}).items():
-        said, answer, stages = run.said, "", ""
-        if "label" in said:
-            answer = f"{said['label']}, {list(said['probabilities'].values())[-1]:.3f}"
-            stages = ", ".join(f"{said['seconds'].get(stage, 0):.1f}" for stage in STAGES)
-        counts = f"{said['patches']:,} | {said.get('patches_encoded', said['patches']):,}"
-        figures = f"{run.seconds:.1f} | {run.rate:.0f} | {run.rate / unit:.1f} | {run.peak_mb:.0f}"
-        print(f"| {name} | {counts} | {figures} | {answer} | {stages} |")
-    rate = statistics.harmonic_mean(
-        *zip(*((screened[s].rate, screened[s].said["patches"]) for s in headline), strict=True)
-    )
-    print(f"\nOver {', '.join(slide.name for slide in headline)}: {rate:.0f} patches/s, {rate / unit:.1f} times")
+def rate(runs):
+    return sum(run.said["patches"] for run in runs) / sum(run.seconds for run in runs)
+
+
+def row(name, runs, reference):
+    patches, seconds = sum(run.said["patches"] for run in runs), sum(run.seconds for run in runs)
+    encoded = sum(run.said.get("patches_encoded", run.said["patches"]) for run in runs)
+    stages = [sum(run.said["seconds"].get(stage, 0) for run in runs if "label" in run.said) for stage in STAGES]
+    return {
+        "": name,
+        "Slides": len(runs),
+        "Patches": f"{patches:,}",
+        "Encoded": f"{encoded / patches:.1%}",
+        "Seconds": f"{seconds:.1f}",
+        "Patches/s": f"{rate(runs):.1f}",
+        "Times": f"{rate(runs) / rate(reference):.1f}",
+        "Peak MB": f"{max(run.peak_mb for run in runs):.0f}",
+        f"{', '.join(STAGES)}, rest": ", ".join(f"{each:.1f}" for each in (*stages, seconds - sum(stages))),
+    }
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("slides", type=Path, nargs="+", help="normal and tumour slides; the first also runs whole")
-    parser.add_argument("--model", type=Path, required=True)
-    parser.add_argument("--other-model", type=Path, help="of another encoder, timed against its own --exhaustive")
-    parser.add_argument("--also", type=Path, nargs="*", default=[], help="slides that are left out of the total")
-    parser.add_argument("--runs", type=int, default=3)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", type=Path, nargs="+", required=True)
+    parser.add_argument("--group", nargs="+", action="append", required=True, metavar="NAME SLIDE")
+    parser.add_argument(
+        "--apart", nargs="+", action="append", default=[], metavar="NAME SLIDE", help="not in the total"
+    )
+    parser.add_argument("--reference", type=Path, nargs="+", required=True)
+    parser.add_argument("--against", choices=["yardstick", "exhaustive"], default="yardstick")
     given = parser.parse_args()
-    first, other = given.slides[0], given.other_model
-    commands = {"yardstick": partial(process, sys.executable, YARDSTICK, first)}
-    for model, slides in ((given.model, [*given.slides, *given.also]), (other, given.slides)):
-        if model:
-            precision = infer(model, first).said["precision"]  # and now the caches are as on any day but the first
-            print(f"{model.name} in {precision}, on {cores()} cores of {cpu_name()}")
-            commands |= {(model, slide): partial(infer, model, slide) for slide in slides}
-    if other:
-        commands["other, whole"] = partial(infer, other, first, "--exhaustive")
-    runs = medians(commands, given.runs)
-    whole = f"{first.name}, --exhaustive"
-    reference = {"Yardstick": runs["yardstick"], f"{whole} (one run)": infer(given.model, first, "--exhaustive")}
-    screened = {slide: runs[given.model, slide] for slide in [*given.slides, *given.also]}
-    print_table(given.model.name, reference, screened, given.slides)
-    if other:
-        screened = {slide: runs[other, slide] for slide in given.slides}
-        print_table(other.name, {whole: runs["other, whole"]}, screened, given.slides)
+    groups = {name: slides for name, *slides in (*given.group, *given.apart)}
+    for model in given.model:
+        infer(model, given.reference[0])  # and now the caches are as on any day but the first
+    reference, runs = [], {(model, name): [] for model in given.model for name in groups}
+    for slide, name in zip_longest(given.reference, groups):
+        if slide:
+            is_own = given.against == "exhaustive"
+            reference.append(infer(given.model[0], slide, "--exhaustive") if is_own else yardstick(slide))
+        for model in given.model if name else ():
+            runs[model, name] = [infer(model, each) for each in groups[name]]
+    print(f"On {cores()} cores of {cpu_name()}")
+    rows = [row(given.against.capitalize(), reference, reference)]
+    for model in given.model:
+        rows += [row(f"{model.stem}: {name}", runs[model, name], reference) for name in groups]
+        together = [run for name, *_ in given.group for run in runs[model, name]]
+        rows.append(row(f"{model.stem}: {' and '.join(name for name, *_ in given.group)}", together, reference))
+    print_table(rows)
 
 
 if __name__ == "__main__":

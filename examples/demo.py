@@ -22,8 +22,8 @@ def run(folder, line):
 def main(folder):
     print(f"Drawing 32 slides in {folder}", flush=True)
     write_cohort(folder, train=24, test=8)
-    lesion = Lesion(x=2000, y=900, radius=260)
-    write_svs(folder / "unseen.svs", draw_tissue(1000, 3072, 2304, lesion))
+    lesion = Lesion(x=4000, y=1800, radius=600)
+    write_svs(folder / "unseen.svs", draw_tissue(1000, 6144, 4608, lesion))
     run(
         folder,
         "mil-train croco --slides slides --labels labels.csv --annotations annotations"
@@ -31,6 +31,8 @@ def main(folder):
     )
     run(folder, f"mil-export run/model.pt --note '{NOTE}'")
     run(folder, "mil-infer unseen.svs")
+    print("\nThat encoded only a part of the patches. To compare, the next command encodes them all.")
+    run(folder, "mil-infer unseen.svs --exhaustive --out exhaustive")
     results = folder / "results" / "unseen"
     print(f"\nThe lesion was planted at x = {lesion.x}, y = {lesion.y}, up and right of the centre.")
     print(f"Heatmap: {results / 'heatmap.png'}\nReport:  {results / 'report.html'}")

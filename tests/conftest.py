@@ -63,7 +63,7 @@ def lab(tmp_path_factory):
             *("--annotations", folder / "annotations", "--out", folder / "run", "--config", folder / "quick.toml"),
             *("--encoder", "resnet18", "--patch-um", 64, "--patch-px", 64),
         )
-    cli("mil-export", lab.checkpoint, "--out", lab.bundle, "--trt")
+    cli("mil-export", lab.checkpoint, "--out", lab.bundle, "--trt", "--no-int8")
     return lab
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import h5py
 import numpy as np
 import onnx
 import pytest
@@ -24,6 +25,7 @@ from mil_engine.patching.patches import patches_of
 from mil_export import export
 from mil_export.checks import BAG_SIZES, check_encoder, check_head, failure
 from mil_export.heads import export_head
+from mil_export.slides import choose_slides
 from mil_train.config import ModelConfig
 from mil_train.extraction import tracing
 from mil_train.extraction.encoders import load
@@ -200,7 +202,7 @@ def test_transformers_presets_load_from_local_weights(tmp_path, name, family):
     assert (first, first.width) == (second, 768)
 
 
-def test_int8_is_checked_on_other_slides_never_the_default_and_builds(lab, tmp_path, monkeypatch):
+def test_int8_is_checked_on_other_slides_is_the_cpus_default_and_builds(lab, tmp_path, monkeypatch):
     (slides := tmp_path / "slides").mkdir()
     for number in range(2):
         shutil.copy(lab.slide(number), slides)
@@ -214,9 +216,13 @@ def test_int8_is_checked_on_other_slides_never_the_default_and_builds(lab, tmp_p
     manifest = Bundle.open(tmp_path / "m.mil").manifest
     assert any("int8" in check.what and "on 1 slides" in check.what for check in manifest.parity)
     assert "encoder.int8.plan" in manifest.files
-    with Scorer(tmp_path / "m.mil") as default:
-        expected = default.score(lab.slide(13))
+    with Scorer(tmp_path / "m.mil") as default, Scorer(tmp_path / "m.mil", Runtime("onnxruntime")) as emulating:
+        assert default.backend.precision == "int8"
+        expected = emulating.score(lab.slide(13))
     assert expected.precision == "fp32"
+    cli("mil-train", "extract", lab.slide(13), "--encoder", tmp_path / "m.mil", "--out", tmp_path / "features")
+    with h5py.File(tmp_path / "features" / "slide_13.h5") as stored:
+        assert stored.attrs["precision"] != "int8"
     for backend in ("openvino", "onnxruntime"):
         with Scorer(tmp_path / "m.mil", Runtime(backend, "int8")) as quantised:
             assert quantised.score(lab.slide(13)).probabilities == pytest.approx(expected.probabilities, abs=0.02)
@@ -232,3 +238,22 @@ def test_int8_is_checked_on_other_slides_never_the_default_and_builds(lab, tmp_p
     done = cli("mil-export", *given, "--out", tmp_path / "n.mil", "--calibrate", slides, status=1)
     assert "worst probability" in done.stderr
     assert not (tmp_path / "n.mil").exists()
+
+
+def test_export_tries_int8_on_the_runs_own_slides_and_goes_on_without_it(lab, tmp_path, monkeypatch):
+    monkeypatch.setitem(PRESETS, "resnet18", replace(PRESETS["resnet18"], precisions=()))  # tested elsewhere
+    chosen = choose_slides(lab.checkpoint, None, None, wants_int8=True, requires_int8=False)
+    assert sorted(source.path for source in (*chosen.fitted, *chosen.held_out.sources)) == [*map(lab.slide, range(12))]
+    monkeypatch.setattr("mil_export.slides.MOST_FITTED", 1)
+    monkeypatch.setattr("mil_export.slides.MOST_HELD_OUT", 2)
+    monkeypatch.setattr("mil_export.int8.sample.MOST", 16)
+    monkeypatch.setitem(PROBABILITY_LIMITS, "int8", 1)
+    cli("mil-export", lab.checkpoint, "--out", tmp_path / "a.mil")
+    assert Bundle.open(tmp_path / "a.mil").manifest.precisions == ["int8", "fp32"]
+
+    monkeypatch.setitem(PROBABILITY_LIMITS, "int8", 1e-9)
+    monkeypatch.setattr(export, "quantise", lambda exact, out, *_: shutil.copy(tmp_path / "a.mil" / out.name, out))
+    assert "Leaving out int8" in cli("mil-export", lab.checkpoint, "--out", tmp_path / "b.mil").stderr
+    manifest = Bundle.open(tmp_path / "b.mil").manifest
+    assert (manifest.precisions, manifest.int8_error) == (["fp32"], None)
+    assert "encoder.int8.onnx" not in manifest.files

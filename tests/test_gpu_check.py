@@ -50,7 +50,7 @@ def test_the_users_model_runs_and_no_decoder_that_hides_damage_is_approved(lab, 
     monkeypatch.setattr(stages, "WORTHWHILE", 1e-6)
     status, passed, _ = check("--model", lab.bundle)
     assert (status, "nvJPEG" in passed) == (0, False)
-    assert {"model: cuda fp32", "made-up: cuda fp32, screened"} < passed
+    assert {"model: cuda fp32", "model: cuda fp32, screened"} < passed
     assert next((tmp_path / "decoders").iterdir()).read_text() == "cpu"
 
 
@@ -64,12 +64,10 @@ def test_it_fails_without_a_gpu_or_a_backend_and_any_error_leaves_its_table(chec
 
 def test_its_commands_need_no_network(tmp_path, monkeypatch):
     monkeypatch.setattr("mil_train.extraction.encoders.build.load_state_dict_from_hf", None)
-    monkeypatch.setattr("mil_export.screener.distil.FIT_S", 1)
-    monkeypatch.setattr("mil_export.screener.trial.SHARES", [0.16])
     report = Report()
     bundle = commands.check_commands(report, "cpu", tmp_path)
     assert [row["verdict"] for row in report.rows] == ["pass"] * 4
-    assert "too few" not in bundle.manifest.no_screener
+    assert bundle.manifest.parity
 
 
 def test_the_made_up_model_builds_in_tensorrt_and_is_screened_on_the_null_device(tmp_path):

@@ -16,10 +16,9 @@ from mil_engine.core.errors import OutOfDeviceMemoryError
 from mil_engine.core.threads import never_stop
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.slides.slide import SlideOptions, open_slide
-from mil_engine.patching.patches import Patches, Stack, patches_of
-from mil_engine.patching.texture import CloseLook, tally_blocks, texture_px
+from mil_engine.patching.patches import Patches, patches_of
+from mil_engine.patching.texture import tally_blocks, texture_px
 from mil_engine.scoring.pipeline import open_section
-from mil_engine.scoring.stand_ins import HostRows
 from synthetic import draw_tissue, write_svs
 
 NETWORK, FEED, GATHER = 1, 2, 4  # the streams, in the order in which they are made
@@ -195,7 +194,7 @@ def test_the_whole_gpu_backend_with_io_binding_equals_the_cpus(lab, scorer, devi
 
 
 @pytest.mark.parametrize("patch_um", [40, 60, 128])
-def test_the_gpus_texture_is_the_cpus_and_the_screener_gets_the_pictures_that_it_would_have_read(tmp_path, patch_um):
+def test_the_gpus_texture_is_the_cpus(tmp_path, patch_um):
     pixels = draw_tissue(0, 1280, 1024)
     pixels[400:520] = 30, 60, 170  # pen, so that some cells are looked at and not kept
     path, px, device = write_svs(tmp_path / "a.svs", pixels, downsamples=(1, 2)), texture_px(patch_um), HostDevice()
@@ -204,14 +203,10 @@ def test_the_gpus_texture_is_the_cpus_and_the_screener_gets_the_pictures_that_it
         tally = GpuTally(device, px)
     plain = open_section(path, robust, SlideOptions(), Seconds())
     assert plain.tissue.marks.any()
-    for look in (CloseLook(tally), CloseLook(tally, px), CloseLook(screener_px=px)):
-        section = open_section(path, robust, SlideOptions(), Seconds(), look=look)
-        assert np.array_equal(section.cells, plain.cells)
-        assert np.array_equal(section.tissue.focus, plain.tissue.focus)
-        assert isinstance((coarse := section.coarse(px)).tiles, Stack) == bool(look.screener_px)
-        assert np.array_equal(pixels_of(coarse), pixels_of(plain.coarse(px)))
-        assert agrees(encoder_for(device, px), coarse)
-        assert not section.tissue.pictures
+    section = open_section(path, robust, SlideOptions(), Seconds(), tally=tally)
+    assert np.array_equal(section.cells, plain.cells)
+    assert np.array_equal(section.tissue.focus, plain.tissue.focus)
+    assert np.array_equal(section.tissue.appearance, plain.tissue.appearance)
 
 
 def test_a_full_card_leaves_the_texture_to_the_cpu(slide):
@@ -219,14 +214,17 @@ def test_a_full_card_leaves_the_texture_to_the_cpu(slide):
     with device.current():
         tally = GpuTally(device, 32)
     device.memory = 100
-    assert all(map(np.array_equal, tally(patches, True, never_stop), tally_blocks(patches, True, never_stop)))
+    assert np.array_equal(tally(patches, never_stop), tally_blocks(patches, never_stop))
 
 
-def test_rows_are_added_alike_on_the_gpu_and_the_cpu(lab, device):
+def test_bags_of_a_tables_rows_are_alike_on_the_gpu_and_the_cpu_and_on_a_full_card(lab, device, scorer):
     rng = np.random.default_rng(0)
-    first, second = rng.random((300, 70), np.float32), rng.random((9, 70), np.float32)
-    first_rows, second_rows = rng.integers(-1, 9, (2, 500))
-    expected = np.r_[first, first[:1] * 0][first_rows] + np.r_[second, second[:1] * 0][second_rows]
+    table, rows = rng.random((30, scorer.bundle.recipe.width), np.float32), rng.integers(30, size=500)
     with Scorer(lab.bundle, Runtime("cuda", "fp32")) as gpu:
-        for add_rows in (gpu.backend.add_rows, HostRows()):
-            assert np.array_equal(np.asarray(add_rows(first, first_rows, second, second_rows)), expected)
+        run = gpu.backend.heads.holding(table)
+        found = [run(rows[:100])]
+        device.memory = 100
+        found.append(run(rows))
+    for outputs, count in zip(found, (100, 500), strict=True):
+        for name, expected in vars(scorer.backend.heads.run(table[rows[:count]])).items():
+            assert getattr(outputs, name) == pytest.approx(expected, abs=1e-4)

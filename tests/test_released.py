@@ -1,4 +1,4 @@
-"""What format 1 stored opens whole, and scores as it did."""
+"""What the releases stored opens whole, and scores as it did."""
 
 import json
 import shutil
@@ -83,3 +83,13 @@ def test_a_stored_result_stays_and_is_known_while_its_slide_is_untouched(release
         assert scorer.score(released / "unseen.svs", out).format_version == 1
         assert scorer.score(other, out).slide_id == "unseen~2"
     assert json.loads((out / "unseen" / "result.json").read_text()) == content
+
+
+def test_a_bundle_of_format_2_gives_its_stored_result_and_that_still_opens(shared):
+    released = shared / "released" / "format-2"
+    before = Result.stored(released / "results" / "A2")
+    with Scorer(released / "model.mil", Runtime(precision="fp32")) as scorer:
+        now = scorer.score(released / "scans" / "P1" / "A2.svs")
+    assert (before.format_version, before.promise_mm, now.format_version) == (2, None, 3)
+    assert (now.label, now.patches, now.model_hash) == (before.label, before.patches, before.model_hash)
+    assert now.probabilities == pytest.approx(before.probabilities, abs=1e-3)

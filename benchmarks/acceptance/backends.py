@@ -1,4 +1,4 @@
-"""Each GPU backend with a bundle: the encoder, the heads and the screener against the CPU, then file to label."""
+"""Each GPU backend with a bundle: the encoder and the heads against the CPU, then file to label."""
 
 from dataclasses import replace
 
@@ -9,8 +9,7 @@ from mil_engine import Runtime, Scorer
 from mil_engine.backends.choose import GPU_BACKENDS
 from mil_engine.bench.measure import encoder_rate, usable_runtimes
 from mil_engine.core.errors import MilError
-from mil_engine.model.parity import FEATURE_LIMITS, PROBABILITY_LIMITS, SCREENER_LIMIT, feature_error
-from mil_engine.scoring.stand_ins import TOLERANCE, HostRows
+from mil_engine.model.parity import FEATURE_LIMITS, PROBABILITY_LIMITS, feature_error
 
 LARGE_BAG = 50_000
 
@@ -28,7 +27,7 @@ def _scored(report, stage, scorer, slide):
     if (result := scorer.score(slide)).status != "ok":
         raise MilError(result.message)
     report.time(stage, f"file to label, encoding {result.patches_encoded:,}", lambda: scorer.score(slide))
-    return np.array([*result.probabilities.values()]), result.screening
+    return result
 
 
 def _check_whole(report, stage, scorer, cpu, sample, reference):
@@ -49,12 +48,16 @@ def _check_whole(report, stage, scorer, cpu, sample, reference):
     report.add(stage, "patches/s, encoder alone", encoder_rate(backend.encoder, sample))
 
 
-def _check_screener(report, stage, backend, cpu, coarse):
-    estimates, expected = backend.screener.encode(coarse), cpu.screener.encode(coarse)
-    report.check(stage, "estimates from the CPU's", feature_error(np.asarray(estimates), expected), SCREENER_LIMIT)
-    rows = np.arange(len(coarse)) - 1
-    found, wanted = (add(estimates, rows, expected, rows[::-1]) for add in (backend.add_rows, HostRows()))
-    report.require(stage, "stand-ins equal the CPU's", np.array_equal(np.asarray(found), wanted))
+def _check_shortcut(report, stage, scorer, slide, features, whole):
+    heads, rows = scorer.backend.heads, np.random.default_rng(0).integers(len(features), size=3 * len(features))
+    error = np.abs(heads.holding(features)(rows).patch_scores - heads.run(features[rows]).patch_scores).max()
+    report.check(stage, "bags gathered on the GPU, from the host's", error, PROBABILITY_LIMITS["fp32"])
+    result = _scored(report, stage, scorer, slide)
+    report.add(stage, "the promise", result.screening)
+    if whole:  # the stated error is of a 95% interval, which a sound run can exceed
+        error = max(abs(value - whole.probabilities[name]) for name, value in result.probabilities.items())
+        limit = 2 * result.probability_error + PROBABILITY_LIMITS[result.precision]
+        report.check(stage, "probability from the whole slide's", error, limit)
 
 
 def check_backends(report, bundle, asked, slide, section):
@@ -68,17 +71,7 @@ def check_backends(report, bundle, asked, slide, section):
             with report.trying(stage), Scorer(bundle.folder, runtime) as scorer:
                 if runtime.exhaustive:
                     _check_whole(report, stage, scorer, cpu.backend, sample, reference)
-                    whole[name], _ = _scored(report, stage, scorer, slide)
-                    continue
-                coarse = sample_of(section.coarse(bundle.manifest.screening.px))
-                _check_screener(report, stage, scorer.backend, cpu.backend, coarse)
-                found, how = _scored(report, stage, scorer, slide)
-                report.add(stage, "the slide was", how)
-                if name in whole:  # the tolerance is two standard errors, which a sound run can exceed
-                    report.check(
-                        stage,
-                        "probability from the whole slide's",
-                        np.ptp([found, whole[name]], 0).max(),
-                        2 * TOLERANCE,
-                    )
+                    whole[name] = _scored(report, stage, scorer, slide)
+                else:
+                    _check_shortcut(report, stage, scorer, slide, reference, whole.get(name))
     report.require(bundle.name, "a GPU backend works", bool(whole))

@@ -63,13 +63,11 @@ def check_commands(report, device, folder):
             report.check(stage, "1 - AUC on planted lesions", 1 - auc, round(1 - LEAST_AUC, 2))
 
     (folder / "large").mkdir()
-    for seed in range(3):
-        pixels = draw_tissue(seed, 3584, 2688, Lesion(1400 + 300 * seed, 1300, 260))
-        write_svs(folder / "large" / f"{seed}.svs", pixels, downsamples=(1, 2, 8))
-    options = "--slides", folder / "large", "--precision", "fp32", "--device", device
+    write_svs(folder / "large" / "0.svs", draw_tissue(0, 3584, 2688, Lesion(1400, 1300, 260)), downsamples=(1, 2, 8))
+    options = "--precision", "fp32", "--device", device
     _run(mil_export, folder / "croco" / "model.pt", "--out", folder / "trained.mil", *weights, *options)
     bundle = Bundle.open(folder / "trained.mil")
-    report.add("mil-export", "its checks passed; screener", bundle.manifest.no_screener or "distilled", "pass")
+    report.add("mil-export", "checks passed", len(bundle.manifest.parity), "pass")
     return bundle
 
 

@@ -1,20 +1,18 @@
-"""A small bundle with a screener, of seeded weights, for a machine with no model and no PyTorch. It knows nothing."""
+"""A small bundle of seeded weights, for a machine with no model and no PyTorch. It knows nothing."""
 
 import numpy as np
 import onnx
 from onnx.numpy_helper import from_array
-from PIL import Image
 
 from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.core.storage import file_sha256
 from mil_engine.model.bundle import HEAD, PROBES, Manifest, encoder_file, write_manifest
 from mil_engine.model.recipe import Recipe
-from mil_engine.model.screening import SCREENER, Screening
 from mil_engine.model.task import Calibration, FeatureSummary, Task
 from mil_engine.patching.patches import patches_of
 from synthetic import Lesion, draw_tissue
 
-PX, SCREENER_PX, WIDTH = 224, 56, 64
+PX, WIDTH = 224, 64
 RECIPE = Recipe(
     encoder="made up",
     weights_sha256="",
@@ -31,7 +29,7 @@ encoder (uint8[n, {px}, {px}, 3] patches) => (float[n, {width}] features) {{
     values = Cast <to = 1> (patches)
     planes = Transpose <perm = [0, 3, 1, 2]> (values)
     centred = Sub (planes, middle)
-    small = AveragePool <kernel_shape = [{step}, {step}], strides = [{step}, {step}]> (centred)
+    small = AveragePool <kernel_shape = [4, 4], strides = [4, 4]> (centred)
     reduced = Cast <to = {type}> (small)
     responses = Conv <strides = [4, 4]> (reduced, filters)
     maps = Relu (responses)
@@ -57,31 +55,24 @@ def _save(path, text, **weights):
 
 
 def write_bundle(folder):
-    """The screener is the encoder without its first step, which shrinks the patch."""
     folder.mkdir()
     filters = np.random.default_rng(0).normal(0, 0.01, (WIDTH, 3, 4, 4))
-    graphs = (encoder_file("fp32"), PX, "float32"), (encoder_file("fp16"), PX, "float16")
-    for name, px, dtype in (*graphs, (SCREENER, SCREENER_PX, "float32")):
+    for precision, dtype in (("fp32", "float32"), ("fp16", "float16")):
         kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        text = ENCODER_GRAPH.format(px=px, width=WIDTH, step=px // SCREENER_PX, type=kind)
-        _save(folder / name, text, middle=np.array(180, np.float32), filters=filters.astype(dtype))
+        text = ENCODER_GRAPH.format(px=PX, width=WIDTH, type=kind)
+        _save(folder / encoder_file(precision), text, middle=np.array(180, np.float32), filters=filters.astype(dtype))
     picture = draw_tissue(0, 4 * PX, 4 * PX, Lesion(2 * PX, 2 * PX, PX))
     probes = picture.reshape(4, PX, 4, PX, 3).swapaxes(1, 2).reshape(-1, PX, PX, 3)
-    coarse = np.stack([Image.fromarray(probe).reduce(PX // SCREENER_PX) for probe in probes])
-    features, estimates = (
-        OrtEncoder(folder / name).encode(patches_of(pixels))
-        for name, pixels in ((encoder_file("fp32"), probes), (SCREENER, coarse))
-    )
+    features = OrtEncoder(folder / encoder_file("fp32")).encode(patches_of(probes))
     direction = 0.5 / (WIDTH * features.std(axis=0)[:, None] + 1)
     offset, classes = -3 - features.mean(axis=0) @ direction, np.array([[0, 0.5]], np.float32)
     _save(folder / HEAD, HEAD_GRAPH.format(width=WIDTH), direction=direction, offset=offset, classes=classes)
     logits = OrtHeads(folder / HEAD).run(features).bag_logits
-    np.savez(folder / PROBES, patches=probes, features=features, bag_logits=logits, coarse=coarse, estimates=estimates)
+    np.savez(folder / PROBES, patches=probes, features=features, bag_logits=logits)
     manifest = Manifest(
         task=Task(classes=["normal", "tumor"], has_negative=True),
         calibration=Calibration(bias=[0, 0]),
         summary=FeatureSummary(mean=features.mean(axis=0).tolist(), sd=[1] * WIDTH, usual_distance=1, limit=100),
-        screening=Screening(px=SCREENER_PX, share=0.04, miss_rate=0.01, score_error=1),
         recipe=RECIPE,
         precisions=["fp16", "fp32"],
         files={path.name: file_sha256(path) for path in folder.iterdir()},

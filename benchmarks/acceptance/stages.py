@@ -63,9 +63,9 @@ def check_texture(report, device, section, recipe):
     px = texture_px(recipe.patch_um)
     patches = coarse_patches(section.slide, section.grid, section.cells, px)
     with device.current(), closing(GpuTally(device, px)) as tally:
-        found, expected = (each(sample_of(patches), True, never_stop) for each in (tally, tally_blocks))
-        report.require("texture", "equals the CPU's", all(map(np.array_equal, found, expected)))
-        report.time("texture", "all patches", lambda: tally(patches, True, never_stop))
+        found, expected = (each(sample_of(patches), never_stop) for each in (tally, tally_blocks))
+        report.require("texture", "equals the CPU's", np.array_equal(found, expected))
+        report.time("texture", "all patches", lambda: tally(patches, never_stop))
 
 
 def check_route(report, device, patches, route):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,11 @@ from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.slides.slide import SlideOptions
-from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle, Check
 from mil_engine.model.parity import FEATURE_LIMITS, PROBABILITY_LIMITS, feature_error
 from mil_engine.patching.patches import patches_of
-from mil_engine.scoring.pipeline import encode_section, open_section
+from mil_engine.scoring.pipeline import encode_sound, open_section
+from mil_export.slides import CheckedSlides
 from mil_train.network.checkpoint import Checkpoint
 
 BAG_SIZES = (1, 2, 3, 255, 256, 257, 1025)
@@ -77,25 +78,26 @@ def check_encoder(graph: Path, probes: Pixels, reference: Floats, precision: Pre
 
 
 def check_slides(
-    bundle: Bundle, precision: Precision, slides: Sequence[Source], options: SlideOptions, device: AskedDevice
+    bundle: Bundle, precision: Precision, slides: CheckedSlides, options: SlideOptions, device: AskedDevice
 ) -> list[Check]:
     """Score `slides` as `mil-infer` would, in `precision` and in fp32. Raises `BackendError` if nothing runs it."""
     calibration, probability_errors, score_errors = bundle.manifest.calibration, [], []
     with ExitStack() as stack:
         backends = [
-            stack.enter_context(closing(start_backend(bundle, Runtime(precision=each, device=device, exhaustive=True))))
+            stack.enter_context(closing(start_backend(bundle, Runtime(precision=each, device=device))))
             for each in (precision, "fp32")
         ]
-        for source in slides:
+        for source in slides.sources:
             outputs = []
             try:
                 section = open_section(source.path, bundle.recipe, options, Seconds())
                 with closing(section.slide):
+                    rows = np.sort(np.random.default_rng(0).permutation(len(section.patches))[: slides.patches])
+                    patches = replace(section.patches, corners=section.patches.corners[rows])
                     for backend in backends:
                         assert backend.encoder
-                        outputs.append(
-                            backend.heads.run(encode_section(section, backend.encoder, options, no_progress).features)
-                        )
+                        features = encode_sound(patches, section.grid, backend.encoder, options, no_progress)[0]
+                        outputs.append(backend.heads.run(features))
             except InputError as error:
                 raise InputError(f"{source.path}: {error}") from error
             reduced, exact = outputs
@@ -103,7 +105,7 @@ def check_slides(
             probability_errors.append(np.abs(difference).max())
             score_errors.append(np.abs(reduced.patch_scores - exact.patch_scores).mean())
     where, limit = (
-        f"{precision} on {backends[0].name} against fp32 on {len(slides)} slides",
+        f"{precision} on {backends[0].name} against fp32 on {len(slides.sources)} slides",
         PROBABILITY_LIMITS[precision],
     )
     return [

@@ -4,10 +4,6 @@ import logging
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from mil_engine.backends.gpu import plans, tensorrt
 from mil_engine.backends.gpu.backend import gpu_precisions
@@ -17,18 +13,17 @@ from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.core.storage import file_sha256, temporary_name
 from mil_engine.inputs.slides.slide import SlideOptions
-from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import CARD, HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file
 from mil_engine.model.card import Card
 from mil_engine.model.recipe import Recipe
-from mil_engine.model.screening import SCREENER, Screening
 from mil_export.checks import check_slides, failure, require
+from mil_export.slides import CheckedSlides
 from mil_train.extraction.encoders.presets import licence_of
 from mil_train.network.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-OUR_FILES = (MANIFEST, CARD, HEAD, PROBES, SCREENER, "encoder*.onnx", "encoder*.onnx.data", "*.plan")
+OUR_FILES = (MANIFEST, CARD, HEAD, PROBES, "screener.onnx", "encoder*.onnx", "encoder*.onnx.data", "*.plan")
 
 
 class Draft:
@@ -38,17 +33,10 @@ class Draft:
         self.folder, self.about, self.recipe, self.note = folder, checkpoint.about, recipe, note
         self.asked = asked
         self.card = (checkpoint.card or Card()).model_copy(update={"licence": licence_of(recipe)})
-        self._probes: dict[str, NDArray[Any]] = {}
-        self.screening: Screening | None = None
-        self.no_screener = ""
         self.precisions: list[Precision] = []
         self.checks: list[Check] = []
         self.plans: list[Plan] = []
         self.int8_error: float | None = None
-
-    def store_probes(self, **arrays: NDArray[Any]) -> None:
-        self._probes |= arrays
-        np.savez(self.folder / PROBES, allow_pickle=False, **self._probes)
 
     def bundle(self) -> Bundle:
         manifest = Manifest(
@@ -56,8 +44,6 @@ class Draft:
             calibration=self.about.calibration,
             summary=self.about.summary,
             checked=self.about.checked,
-            screening=self.screening,
-            no_screener=self.no_screener,
             recipe=self.recipe,
             recipe_stated=bool(self.recipe and not self.about.recipe),
             peer=self.about.peer,
@@ -76,7 +62,7 @@ class Draft:
         self,
         precision: Precision,
         checks: list[Check],
-        slides: list[Source],
+        slides: CheckedSlides | None,
         options: SlideOptions,
         device: AskedDevice,
     ) -> None:
@@ -89,21 +75,30 @@ class Draft:
                 if precision == self.asked:
                     raise
                 log.warning("%s was not checked on your slides: %s", precision, error)
+                if precision == "int8":  # nothing else vouches for it
+                    return self.drop(precision)
         if precision == self.asked:
             require(checks, "Choose another --precision.")
         if failed := failure(checks):
             log.warning("Leaving out %s: %s", precision, failed)
-            self.precisions.pop()
-            for path in self.folder.glob(f"{encoder_file(precision)}*"):
-                path.unlink()
+            self.drop(precision)
         else:
             self.checks += checks
 
+    def drop(self, precision: Precision) -> None:
+        if precision in self.precisions:
+            self.precisions.remove(precision)
+        if precision == "int8":
+            self.int8_error = None
+        for path in self.folder.glob(f"{encoder_file(precision)}*"):
+            path.unlink()
+
     def build_engines(self, device: Device | None) -> None:
-        bundle, sources = self.bundle(), [HEAD, *([SCREENER] if self.screening else [])]
+        bundle, sources = self.bundle(), [HEAD]
         if self.recipe:
             runnable = [each for each in bundle.manifest.precisions if not device or each in gpu_precisions(device)]
-            sources += map(encoder_file, {next(each for each in runnable if each != "int8"), self.asked or runnable[0]})
+            usual = next(each for each in runnable if each != "int8")
+            sources += map(encoder_file, {usual, self.asked or usual})
         for source in sources:
             with device.current() if device else nullcontext():
                 engine, max_rows = plans.build_plan(bundle, source, device)

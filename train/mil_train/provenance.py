@@ -34,4 +34,4 @@ class Provenance:
             require_version(content["format_version"], FORMAT_VERSION, path, ModelError)
             return cls(list(map(Path, content["slides"])), Path(content["features"]))
         except (ValueError, KeyError, TypeError) as error:
-            raise ModelError(f"{path}: not a list of a run's slides; delete it, and give --slides") from error
+            raise ModelError(f"{path}: not a list of a run's slides; delete it, and give --calibrate") from error

@@ -1,5 +1,6 @@
 """The interface that every runtime fits, on the CPU or on a GPU."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -9,9 +10,9 @@ from typing import Literal, Protocol
 import numpy as np
 
 from mil_engine.core.arrays import Floats, Ints, Pixels
+from mil_engine.core.errors import UsageError
 from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
-from mil_engine.model.bundle import Bundle
 from mil_engine.patching.patches import Patches
 from mil_engine.patching.reader import read_batches
 from mil_engine.patching.texture import Tally, tally_blocks
@@ -20,7 +21,6 @@ Progress = Callable[[int, int], None]
 """Called with (patches done, patches in all)."""
 
 ENCODER_INPUT, ENCODER_OUTPUT = "patches", "features"
-SCREENER_BATCH = 32  # on a CPU
 HEAD_INPUT, HEAD_OUTPUTS = "features", ("bag_logits", "patch_scores", "attention")
 
 
@@ -48,12 +48,15 @@ class HeadOutputs:
     """[D]: taken where the features are, so that they need not leave a GPU."""
 
 
+RunRows = Callable[[Ints], HeadOutputs]
+"""Runs the heads on the bag that these rows of a table make. Rows may repeat."""
+
+
 class Heads(Protocol):
     def run(self, features: Features) -> HeadOutputs: ...
 
-
-AddRows = Callable[[Features, Ints, Floats, Ints], Features]
-"""`first[first_rows] + second[second_rows]`, where row -1 is zeros. It lies where `first` does, until the next call."""
+    def holding(self, table: Floats) -> RunRows:
+        """For many bags of one table's rows, which then reaches a GPU only once. Valid until the next call."""
 
 
 class Encoder(ABC):
@@ -93,16 +96,19 @@ class Runtime:
 
     backend: str = "auto"
     precision: Precision | None = None
-    """None takes the fastest of fp32, bf16 and fp16 that passes the self-check."""
+    """None takes the fastest that the bundle holds and that passes the self-check."""
     device: AskedDevice = None
     decoder: Literal["auto", "cpu", "gpu", "both"] = "auto"
     """Who decodes JPEG tiles beside a GPU backend."""
     cuda_api: Literal["cuda-bindings", "pycuda"] = "cuda-bindings"
     exhaustive: bool = False
-    """Encode every patch, even if the bundle has a screener."""
+    """Encode every patch."""
+    lesion_mm: float | None = None
+    """No round lesion this wide may lie between the encoded patches. None takes what suits the model's task."""
 
-    def screens(self, bundle: Bundle) -> bool:
-        return bool(bundle.manifest.screening) and not self.exhaustive
+    def __post_init__(self) -> None:
+        if self.lesion_mm is not None and not 0 < self.lesion_mm < math.inf:
+            raise UsageError(f"--lesion-mm is a width in millimetres above 0, not {self.lesion_mm}")
 
 
 @dataclass(frozen=True)
@@ -114,9 +120,6 @@ class Backend:
     precision: Precision
     encoder: Encoder | None
     heads: Heads
-    screener: Encoder | None = None
     close: Callable[[], None] = lambda: None
     tally: Tally = tally_blocks
     """Any thread may call it."""
-    add_rows: AddRows | None = None
-    """Where the screener's estimates lie on a GPU."""

@@ -14,7 +14,7 @@ from mil_engine.core.errors import BackendError, UsageError
 from mil_engine.core.precision import Precision
 from mil_engine.core.storage import cache_dir, digest, write_text
 from mil_engine.model.bundle import Bundle
-from mil_engine.model.parity import FEATURE_LIMITS, SCREENER_LIMIT
+from mil_engine.model.parity import FEATURE_LIMITS
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ BACKENDS = {
     "onnxruntime": "mil_engine.backends.ort",
 }
 GPU_BACKENDS = ("tensorrt", "cuda")
+FASTER_IN_INT8 = ("openvino",)
 
 
 class BackendModule(Protocol):
@@ -76,14 +77,12 @@ def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:
 
     On a GPU it runs every time: it takes milliseconds, warms the model up, and sees a rebuilt engine.
     """
-    passed = cache_dir() / "checks" / digest(bundle.hash, machine, backend.precision, bool(backend.screener))
+    passed = cache_dir() / "checks" / digest(bundle.hash, machine, backend.precision)
     if backend.name not in GPU_BACKENDS and passed.exists():
         return
     patches, features, logits = bundle.probes()
     if backend.encoder:
         require_parity(backend.encoder, patches, features, _feature_limit(bundle, backend.precision))
-    if backend.screener:
-        require_parity(backend.screener, *bundle.screener_probes(), SCREENER_LIMIT)
     if not np.allclose(backend.heads.run(features).bag_logits, logits, rtol=1e-3, atol=HEAD_LIMIT):
         raise BackendError("its heads give other logits than at export")
     try:
@@ -92,13 +91,11 @@ def self_check(backend: Backend, bundle: Bundle, machine: str) -> None:
         log.debug("The self-check will run again next time: %s", error)
 
 
-def _way(name: str, bundle: Bundle, runtime: Runtime) -> Way[Backend]:
+def _way(name: str, bundle: Bundle, runtime: Runtime, with_int8: bool) -> Way[Backend]:
     def precisions() -> list[Precision]:
         backend_module(name).describe(runtime)
-        held, runnable = (
-            bundle.manifest.precisions,
-            narrowed(backend_module(name).precisions(runtime), runtime.precision),
-        )
+        held = bundle.manifest.precisions
+        runnable = narrowed(backend_module(name).precisions(runtime), runtime.precision, with_int8)
         return [each for each in (held if name in GPU_BACKENDS else runnable) if each in held and each in runnable]
 
     return Way(
@@ -118,12 +115,16 @@ def _allowed(runtime: Runtime) -> list[str]:
     return names
 
 
-def start_backend(bundle: Bundle, runtime: Runtime) -> Backend:
-    """The backend that `runtime` names or, for `auto`, the fastest that works. Says which, and why."""
+def start_backend(bundle: Bundle, runtime: Runtime, for_training: bool = False) -> Backend:
+    """The backend that `runtime` names or, for `auto`, the fastest that works. Says which, and why.
+
+    A bundle holds int8 only if its answers matched on the user's slides. That says nothing of features `for_training`.
+    """
     if runtime.precision and runtime.precision not in bundle.manifest.precisions:
         raise UsageError(
             f"{bundle.folder} holds no {runtime.precision}; add it with `mil-export --precision {runtime.precision}`"
         )
-    choice = first_sound((_way(name, bundle, runtime) for name in _allowed(runtime)), "See `mil-infer --devices`")
+    ways = (_way(name, bundle, runtime, name in FASTER_IN_INT8 and not for_training) for name in _allowed(runtime))
+    choice = first_sound(ways, "See `mil-infer --devices`")
     log.info("Using %s on %s in %s. %s", choice.name, choice.started.device, choice.precision, choice.passed_over)
     return choice.started

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 
-from mil_engine.backends.base import SCREENER_BATCH, Backend, HostEncoder, Runtime
+from mil_engine.backends.base import Backend, HostEncoder, Runtime
 from mil_engine.backends.ort import OrtHeads
 from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.errors import BackendError, first_line, install_hint
@@ -15,7 +15,6 @@ from mil_engine.core.machine import cores, cpu_name
 from mil_engine.core.precision import Precision
 from mil_engine.core.threads import ordered_map
 from mil_engine.model.bundle import HEAD, Bundle, encoder_file
-from mil_engine.model.screening import SCREENER
 
 # OpenVINO's model converter reports usage as soon as it is imported. We need no converter, and the package
 # loads without one.
@@ -81,7 +80,7 @@ def describe(runtime: Runtime) -> str:
 def precisions(runtime: Runtime) -> list[Precision]:
     """A 16-bit type only where the processor computes in it."""
     native = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    in_order: list[Precision] = ["bf16", "fp16", "fp32", "int8"]
+    in_order: list[Precision] = ["int8", "bf16", "fp16", "fp32"]
     return [precision for precision in in_order if precision.upper() in native]
 
 
@@ -89,5 +88,4 @@ def start(bundle: Bundle, runtime: Runtime, precision: Precision) -> Backend:
     """The heads take a thousandth of the time, and stay on ONNX Runtime, where export checked them."""
     graph = encoder_file("int8" if precision == "int8" else "fp32")
     encoder = OpenVinoEncoder(bundle.file(graph), precision) if bundle.manifest.recipe else None
-    screener = OpenVinoEncoder(bundle.file(SCREENER), "fp32", SCREENER_BATCH) if runtime.screens(bundle) else None
-    return Backend("openvino", cpu_name(), precision, encoder, OrtHeads(bundle.file(HEAD)), screener)
+    return Backend("openvino", cpu_name(), precision, encoder, OrtHeads(bundle.file(HEAD)))

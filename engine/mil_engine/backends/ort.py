@@ -10,11 +10,11 @@ from mil_engine.backends.base import (
     ENCODER_INPUT,
     HEAD_INPUT,
     HEAD_OUTPUTS,
-    SCREENER_BATCH,
     Backend,
     Features,
     HeadOutputs,
     HostEncoder,
+    RunRows,
     Runtime,
 )
 from mil_engine.core.arrays import Floats, Pixels
@@ -23,7 +23,6 @@ from mil_engine.core.machine import cores, cpu_name
 from mil_engine.core.precision import Precision
 from mil_engine.core.threads import ordered_map
 from mil_engine.model.bundle import HEAD, Bundle, encoder_file
-from mil_engine.model.screening import SCREENER
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, when the library loads
 try:
@@ -74,6 +73,9 @@ class OrtHeads:
         logits, scores, attention = self._session.run(HEAD_OUTPUTS, {HEAD_INPUT: rows})
         return HeadOutputs(logits, scores, attention, rows.mean(axis=0))
 
+    def holding(self, table: Floats) -> RunRows:
+        return lambda rows: self.run(table[rows])
+
 
 def describe(runtime: Runtime) -> str:
     return f"ONNX Runtime {onnxruntime.__version__} on {cpu_name()}"
@@ -85,5 +87,4 @@ def precisions(runtime: Runtime) -> list[Precision]:
 
 def start(bundle: Bundle, runtime: Runtime, precision: Precision) -> Backend:
     encoder = OrtEncoder(bundle.file(encoder_file(precision))) if bundle.manifest.recipe else None
-    screener = OrtEncoder(bundle.file(SCREENER), SCREENER_BATCH) if runtime.screens(bundle) else None
-    return Backend("onnxruntime", cpu_name(), precision, encoder, OrtHeads(bundle.file(HEAD)), screener)
+    return Backend("onnxruntime", cpu_name(), precision, encoder, OrtHeads(bundle.file(HEAD)))

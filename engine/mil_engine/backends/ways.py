@@ -87,8 +87,8 @@ def first_sound(ways: Iterable[Way[Started]], remedy: str) -> Choice[Started]:
     raise BackendError(f"no backend can run. {passed_over()}. {remedy}")
 
 
-def narrowed(runnable: list[Precision], asked: Precision | None) -> list[Precision]:
-    """Only the precision that was asked for, or else all but int8, which is never chosen for the user."""
+def narrowed(runnable: list[Precision], asked: Precision | None, with_int8: bool = False) -> list[Precision]:
+    """Only the precision that was asked for, or else all of them. That takes in int8 only `with_int8`."""
     if asked and asked not in runnable:
         raise BackendError(f"it runs {', '.join(runnable)} here, not {asked}")
-    return [asked] if asked else [precision for precision in runnable if precision != "int8"]
+    return [asked] if asked else [precision for precision in runnable if with_int8 or precision != "int8"]

@@ -106,7 +106,7 @@ def _measure(trial: Trial, launched: float) -> dict[str, Any]:
     p50, p95 = np.percentile(latencies, [50, 95]).tolist()
     return {
         **result.model_dump(include={"backend", "precision", "device", "patches", "patches_encoded", "probabilities"}),
-        "mode": "screened" if trial.runtime.screens(scorer.bundle) else "exhaustive",
+        "mode": "exhaustive" if trial.runtime.exhaustive else "screened",
         "cold_start_s": first_patch[0],
         "p50_s": p50,
         "p95_s": p95,
@@ -124,7 +124,7 @@ def usable_runtimes(bundle: Bundle, asked: Runtime) -> list[Runtime]:
         replace(asked, backend=found.backend, precision=precision, exhaustive=exhaustive)
         for found in survey(asked)
         for precision in found.precisions
-        for exhaustive in ((False, True) if asked.screens(bundle) else (True,))
+        for exhaustive in ((True,) if asked.exhaustive else (False, True))
         if asked.backend in ("auto", found.backend)
         and asked.precision in (None, precision)
         and precision in bundle.manifest.precisions

@@ -149,7 +149,10 @@ runtime_options = group(
             "help": "What runs the model. Default: auto, the first of these that works.",
         },
     ),
-    (["--precision"], precision_option(PRECISIONS, "auto is the fastest that passes the self-check, never int8.")),
+    (
+        ["--precision"],
+        precision_option(PRECISIONS, "auto is the fastest that the bundle holds and that passes the self-check."),
+    ),
     (["--device"], DEVICE),
     (
         ["--decoder"],
@@ -167,7 +170,15 @@ runtime_options = group(
             "help": "The library through which a GPU is driven. Default: cuda-bindings.",
         },
     ),
-    (["--exhaustive"], {"is_flag": True, "help": "Encode every patch, even if the bundle has a screener."}),
+    (["--exhaustive"], {"is_flag": True, "help": "Encode every patch."}),
+    (
+        ["--lesion-mm"],
+        {
+            "type": Positive(),
+            "metavar": "MM",
+            "help": "No round lesion this wide lies between encoded patches. Default: 0.55, or 1.1 for subtyping.",
+        },
+    ),
 )
 case_options = group(
     "grouping",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from pydantic import ValidationError, model_validator
+from pydantic import JsonValue, ValidationError, model_validator
 
 from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.errors import ModelError, UsageError
@@ -18,7 +18,6 @@ from mil_engine.core.storage import digest, file_sha256, require_version, write_
 from mil_engine.model.card import Card, card_rows
 from mil_engine.model.checked import Checked
 from mil_engine.model.recipe import PeerRecipe, Recipe
-from mil_engine.model.screening import Screening
 from mil_engine.model.task import Calibration, FeatureSummary, Task
 
 FORMAT_VERSION = 2
@@ -56,9 +55,9 @@ class Manifest(Record):
     summary: FeatureSummary
     checked: Checked | None = None
     """None for a model of format 1."""
-    screening: Screening | None = None
+    screening: JsonValue = None
     no_screener: str = ""
-    """Why export made none."""
+    """Scoring uses neither. Stored bundles have both, and `screening` is part of their hash."""
     recipe: Recipe | None
     """None for a model trained on features of unknown origin, which scores feature files only."""
     recipe_stated: bool = False
@@ -169,8 +168,3 @@ class Bundle:
         """Generated patches, their fp32 features, and the bag logits of those."""
         with np.load(self.file(PROBES)) as stored:
             return stored["patches"], stored["features"], stored["bag_logits"]
-
-    def screener_probes(self) -> tuple[Pixels, Floats]:
-        """The same patches at the screener's size, and its estimates."""
-        with np.load(self.file(PROBES)) as stored:
-            return stored["coarse"], stored["estimates"]

@@ -6,7 +6,6 @@ from mil_engine.core.arrays import Floats
 from mil_engine.core.precision import Precision
 
 FEATURE_LIMITS: dict[Precision, float] = {"fp32": 0.01, "fp16": 0.06, "bf16": 0.06, "int8": 0.7}
-SCREENER_LIMIT = 0.06  # far below its own error, which each slide's audit measures
 PROBABILITY_LIMITS: dict[Precision, float] = {"fp32": 0.001, "fp16": 0.01, "bf16": 0.01, "int8": 0.02}
 
 

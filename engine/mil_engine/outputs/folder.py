@@ -127,7 +127,7 @@ class Output:
         return self._register(reading).claim()
 
     def current(self, reading: Reading, now: Result) -> Result | None:
-        """The stored result, if scoring again would give the same. Failures are always tried again."""
+        """The stored result, if it is of the same input and promises as much. Failures are always tried again."""
         entry = self._register(reading).find()
         earlier = self.stored(entry.slide_id)
         if not earlier or earlier.status == "error" or self.redo or entry.superseded:
@@ -135,7 +135,8 @@ class Output:
         asked = {OME_TIFF, DICOM} - self._unwanted(reading)
         wants_more = not all((self.folder / entry.slide_id / name).exists() for name in asked)
         is_same = (earlier.model_hash, earlier.input_hash) == (now.model_hash, now.input_hash)
-        return earlier if is_same and not wants_more else None
+        promises_less = (earlier.promise_mm or 0) > (now.promise_mm or 0)
+        return earlier if is_same and not (wants_more or promises_less) else None
 
     def _files(self, reading: Reading, result: Result, evidence: Evidence) -> dict[str, bytes]:
         shown, unwanted = Shown(result, evidence, reading.source.series), self._unwanted(reading)

@@ -23,6 +23,8 @@ COLOURS: Pixels = np.stack(
 CLEAR_BELOW = 0.25
 # The same with an alpha that lets the tissue show through cold scores.
 GLOW: Pixels = np.c_[COLOURS, np.interp(np.linspace(0, 1, 256), (CLEAR_BELOW, HOT), (0, 255))].astype(np.uint8)
+OVER_TISSUE: Pixels = np.c_[COLOURS, OPACITY * GLOW[:, 3]].astype(np.uint8)
+OVER_NOTHING: Pixels = np.insert(COLOURS, 3, round(255 * OPACITY), axis=1)
 NOT_TISSUE, MARKS, HIDDEN = (70, 70, 70, 130), (230, 120, 0, 170), (0, 190, 220, 150)
 
 
@@ -113,15 +115,30 @@ def tissue_picture(section: Section) -> Image.Image:
     return canvas.under(canvas.left_out(section))
 
 
-def heatmap(canvas: Canvas, layout: Layout, scores: Floats, title: Sequence[str]) -> Image.Image:
-    """The scores over the slide, with two lines of title and a colour bar from 0 to 1 below it."""
-    top = canvas.image.height
-    picture = Image.new("RGB", (max(canvas.image.width, 640), top + BAR_PX), "white")
-    picture.paste(canvas.under(canvas.overlay(layout, scores, np.insert(COLOURS, 3, round(255 * OPACITY), axis=1))))
-    picture.paste(Image.fromarray(COLOURS[None]).resize((400, 14)), (20, top + 54))
-    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(15)
-    for number, line in enumerate(title):
-        draw.text((20, top + 10 + 20 * number), " ".join(line.split()), "black", font)
-    for value in (0, 0.25, 0.5, 0.75, 1):
-        draw.text((20 + 400 * value, top + 72), f"{value:g}", "black", font, anchor="ma")
-    return picture
+@dataclass(frozen=True)
+class Heatmap:
+    """All that it takes to draw one, without the open slide."""
+
+    canvas: Canvas
+    layout: Layout
+    scores: Floats
+    colours: Pixels
+    title: Sequence[str]
+
+    def over_slide(self) -> Image.Image:
+        return self.canvas.under(self.canvas.overlay(self.layout, self.scores, self.colours))
+
+    def png(self) -> bytes:
+        """With two lines of title and a colour bar from 0 to 1 below it."""
+        width, top = self.canvas.image.size
+        picture = Image.new("RGB", (max(width, 640), top + BAR_PX), "white")
+        picture.paste(self.over_slide())
+        bar = Image.fromarray(self.colours[None]).resize((400, 14))
+        picture.paste(bar, (20, top + 54), bar)
+        draw, font = ImageDraw.Draw(picture), ImageFont.load_default(15)
+        draw.rectangle((19, top + 53, 420, top + 68), outline="grey")
+        for number, line in enumerate(self.title):
+            draw.text((20, top + 10 + 20 * number), " ".join(line.split()), "black", font)
+        for value in (0, 0.25, 0.5, 0.75, 1):
+            draw.text((20 + 400 * value, top + 72), f"{value:g}", "black", font, anchor="ma")
+        return image_bytes(picture, "PNG")

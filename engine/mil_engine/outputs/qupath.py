@@ -16,9 +16,9 @@ ABOUT = {"format_version", "slide_id", "label", "threshold", "rule_in_threshold"
 
 def _regions(shown: Shown, name: str, coords: Ints) -> Iterator[str]:
     """A negative slide's carry no class, so that nothing downstream counts them as lesions."""
-    regions, review = shown.regions[name], " (needs review)" * shown.result.quality.needs_review
+    regions, review = shown.evidence.regions[name], " (needs review)" * shown.result.quality.needs_review
     common: dict[str, object] = {"objectType": "annotation", "color": REGION_COLOUR}
-    if is_positive := shown.result.label in shown.regions:
+    if is_positive := shown.result.label in shown.evidence.regions:
         common["classification"] = {"name": name, "color": REGION_COLOUR}
     for number, (region, outline) in enumerate(zip(regions, outlines(coords, shown.layout.size, regions), strict=True)):
         sizes = {"area_mm2": region.area_mm2, "diameter_mm": region.diameter_mm} if region.area_mm2 is not None else {}

@@ -8,7 +8,7 @@ import shapely
 import simplejpeg
 from PIL import Image
 
-from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.arrays import Floats, Mask, Pixels
 from mil_engine.core.records import Record
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.task import HOT
@@ -70,9 +70,9 @@ def _layer(image: Image.Image, corner: Sequence[float], step: float, kind: str =
     return Picture(uri=data_uri(image_bytes(image, kind), kind), box=box)
 
 
-def _top_patches(layout: Layout, scores: Floats, regions: Sequence[Region], count: int) -> list[Region]:
-    """None lies in a region, or beside a higher one."""
-    free, found = np.ones(len(scores), bool), list[Region]()
+def _top_patches(layout: Layout, scores: Floats, exact: Mask, regions: Sequence[Region], count: int) -> list[Region]:
+    """Each is exact, and none lies in a region, or beside a higher one."""
+    free, found = exact.copy(), list[Region]()
     for region in regions:
         free[region.rows] = False
     while len(found) < count and free.any():
@@ -82,10 +82,10 @@ def _top_patches(layout: Layout, scores: Floats, regions: Sequence[Region], coun
     return found
 
 
-def _spots(layout: Layout, scores: Floats, regions: Sequence[Region]) -> list[Spot]:
+def _spots(layout: Layout, scores: Floats, exact: Mask, regions: Sequence[Region]) -> list[Spot]:
     is_subtype = not regions and scores.max() >= HOT
     wanted = MOST_CLOSE_UPS if is_subtype else FEWEST_SPOTS - len(regions)
-    listed = [*regions[:MOST_SPOTS], *(_top_patches(layout, scores, regions, wanted) if wanted > 0 else ())]
+    listed = [*regions[:MOST_SPOTS], *(_top_patches(layout, scores, exact, regions, wanted) if wanted > 0 else ())]
     spots = []
     for number, (region, outline) in enumerate(zip(listed, outlines(layout.coords, layout.size, listed), strict=True)):
         (left, top, right, bottom), (x, y) = outline.bounds, layout.coords[region.peak].tolist()
@@ -106,7 +106,7 @@ def _spots(layout: Layout, scores: Floats, regions: Sequence[Region]) -> list[Sp
     return spots
 
 
-def scene_of_patches(layout: Layout, scores: Floats, regions: Sequence[Region], drawn: str) -> Scene:
+def scene_of_patches(layout: Layout, scores: Floats, exact: Mask, regions: Sequence[Region], drawn: str) -> Scene:
     """Without the slide's pixels. On a grid, a layer has one pixel for each patch."""
     corner, step = layout.coords.min(axis=0), pitch(layout)
     coords = layout.coords - corner
@@ -121,7 +121,7 @@ def scene_of_patches(layout: Layout, scores: Floats, regions: Sequence[Region], 
         drawn=drawn,
         overview=_layer(tinted(painted, np.full_like(GLOW, UNSEEN_TISSUE)), corner.tolist(), step),
         scores=_layer(tinted(painted, GLOW), corner.tolist(), step),
-        spots=_spots(layout, scores, regions),
+        spots=_spots(layout, scores, exact, regions),
         regions=len(regions),
     )
 
@@ -151,8 +151,8 @@ def _with_close_ups(spots: list[Spot], section: Section) -> list[Spot]:
 
 
 def scene_of(shown: Shown) -> Scene:
-    regions = shown.regions[shown.drawn] if shown.evidence.task.has_negative else []
-    scene = scene_of_patches(shown.layout, shown.scores, regions, shown.drawn)
+    regions = shown.evidence.regions[shown.drawn] if shown.evidence.task.has_negative else []
+    scene = scene_of_patches(shown.layout, shown.scores, shown.evidence.exact, regions, shown.drawn)
     if not (section := shown.evidence.section):
         return scene
     full = section.slide.levels[0]

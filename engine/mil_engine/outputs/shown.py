@@ -4,15 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from PIL import Image
 
 from mil_engine.core.arrays import Floats
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.series import Series
-from mil_engine.model.task import HOT
-from mil_engine.outputs.pictures import Canvas, heatmap
+from mil_engine.outputs.pictures import OVER_NOTHING, OVER_TISSUE, Canvas, Heatmap
 from mil_engine.scoring.model import Evidence
-from mil_engine.scoring.regions import Region, find_regions
 from mil_engine.scoring.result import Result
 
 
@@ -38,22 +35,15 @@ class Shown:
         return np.asarray(self.evidence.heads.patch_scores[:, self.evidence.task.scored.index(self.drawn)])
 
     @cached_property
-    def regions(self) -> dict[str, list[Region]]:
-        """For each scored class. Estimates make none: a screened subtype is hot nearly everywhere."""
-        evidence = self.evidence
-        return {
-            name: find_regions(self.layout, scores) if evidence.exact[scores >= HOT].all() else []
-            for name, scores in zip(evidence.task.scored, evidence.heads.patch_scores.T, strict=True)
-        }
-
-    @cached_property
     def canvas(self) -> Canvas:
         return Canvas.of_slide(self.evidence.section) if self.evidence.section else Canvas.blank(self.layout)
 
     @cached_property
-    def heatmap(self) -> Image.Image:
+    def heatmap(self) -> Heatmap:
         review = " (needs review)" if self.result.quality.needs_review else ""
         estimated = "" if self.evidence.exact.all() else f" ({1 - self.evidence.exact.mean():.0%} estimated)"
         thresholds = f"; {self.result.thresholds}" if self.result.thresholds else ""
         title = f"Label: {self.result.label}{review}{thresholds}", f"Patch score for {self.drawn}{estimated}"
-        return heatmap(self.canvas, self.layout, self.scores, title)
+        return Heatmap(
+            self.canvas, self.layout, self.scores, OVER_TISSUE if self.evidence.section else OVER_NOTHING, title
+        )

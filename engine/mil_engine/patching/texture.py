@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from mil_engine.core.arrays import Floats, Ints, Mask, Pixels
+from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.core.threads import MayStop
 from mil_engine.inputs.slides.base import SlideFile
 from mil_engine.patching.coarse import coarse_patches
@@ -20,9 +20,8 @@ BLOCKS = 4  # a side, in each cell
 FINE_PX, BROAD_PX = 1, 3
 TALLIES = 8  # of a block: each colour's sum, each colour's maximum, and the sums of the fine and the broad curvature
 BATCH = 64
-MOST_KEPT_BYTES = 400 << 20  # 44,000 pictures of 56 px
 
-Tally = Callable[[Patches, bool, MayStop], tuple[Floats, Pixels | None]]
+Tally = Callable[[Patches, MayStop], Floats]
 """`tally_blocks`, or the same on a GPU."""
 
 
@@ -40,8 +39,13 @@ class Texture:
     """[N, blocks]: the same over 7 µm, which blur reduces far less."""
     damaged: Mask
     """[N]"""
-    pictures: Pixels | None = None
-    """[N, px, px, 3]: what was measured, if that was asked for."""
+
+    def appearance(self) -> Floats:
+        """[N, 16]: the mean and the spread, over a cell's blocks, of the logs of what was measured."""
+        logs = np.log1p(np.dstack([self.mean, self.brightest, self.fine, self.broad]))
+        over_blocks = np.full(BLOCKS**2, BLOCKS**-2, np.float32)
+        mean = over_blocks @ logs
+        return np.hstack([mean, np.sqrt(over_blocks @ (logs - mean[:, None]) ** 2)])
 
 
 def _by_block(values: NDArray[np.uint8 | np.int16], reduce: np.ufunc) -> Floats:
@@ -59,44 +63,34 @@ def _bends(green: NDArray[np.int16], step: int) -> Floats:
     return _by_block(bends, np.add)
 
 
-def tally_blocks(patches: Patches, keep: bool, may_stop: MayStop) -> tuple[Floats, Pixels | None]:
-    """[N, blocks, `TALLIES`] whole numbers and, if they are to be kept, the pictures."""
+def tally_blocks(patches: Patches, may_stop: MayStop) -> Floats:
+    """[N, blocks, `TALLIES`] whole numbers."""
     tallies = np.empty((len(patches), BLOCKS**2, TALLIES), np.float32)
-    pictures = np.empty((len(patches), patches.size, patches.size, 3), np.uint8) if keep else None
     with closing(read_batches(patches, BATCH)) as batches:
         for start, batch in zip(range(0, len(patches), BATCH), batches, strict=True):
             may_stop()
             green = batch[..., 1:2].astype(np.int16)
             colours = _by_block(batch, np.add), _by_block(batch, np.maximum)
             tallies[start : start + BATCH] = np.dstack([*colours, _bends(green, FINE_PX), _bends(green, BROAD_PX)])
-            if pictures is not None:
-                pictures[start : start + BATCH] = batch
-    return tallies, pictures
-
-
-@dataclass(frozen=True)
-class CloseLook:
-    """How the texture is measured. No choice here changes what is found."""
-
-    tally: Tally = tally_blocks
-    screener_px: int | None = None
-    """Pictures of this size are kept, so that the screener need not read them again."""
+    return tallies
 
 
 def texture_px(patch_um: float) -> int:
     return BLOCKS * min(max(round(patch_um / MICRONS_PER_PX / BLOCKS), 3), 64)
 
 
-def measure_texture(
-    slide: SlideFile, grid: Grid, cells: Ints, patch_um: float, look: CloseLook, may_stop: MayStop
-) -> Texture:
-    size = texture_px(patch_um)
-    patches = coarse_patches(slide, grid, cells, size)
-    keep = size == look.screener_px and len(cells) * size**2 * 3 <= MOST_KEPT_BYTES
-    tallies, pictures = look.tally(patches, keep, may_stop)
+def texture_of(patches: Patches, tallies: Floats) -> Texture:
+    size = patches.size
     fine, broad = (
         np.asarray(tallies[..., at] * BLOCKS**2 / (2 * size * (size - 2 * step)), np.float32)
         for at, step in ((6, FINE_PX), (7, BROAD_PX))
     )
     mean, brightest = tallies[..., :3] * (BLOCKS / size) ** 2, tallies[..., 3:6].copy()
-    return Texture(mean, brightest, fine, broad, patches.damaged(), None if patches.damage else pictures)
+    return Texture(mean, brightest, fine, broad, patches.damaged())
+
+
+def measure_texture(
+    slide: SlideFile, grid: Grid, cells: Ints, patch_um: float, tally: Tally, may_stop: MayStop
+) -> Texture:
+    patches = coarse_patches(slide, grid, cells, texture_px(patch_um))
+    return texture_of(patches, tally(patches, may_stop))

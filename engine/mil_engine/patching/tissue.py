@@ -4,7 +4,7 @@
 to find what is hidden. A rule's name is part of the recipe. A change that moves its results needs a new name.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,7 @@ from mil_engine.patching.artefacts import find_artefacts
 from mil_engine.patching.colours import colour_shares
 from mil_engine.patching.geometry import Grid
 from mil_engine.patching.overview import PX_PER_PATCH, Overview
-from mil_engine.patching.patches import Patches, patches_of
-from mil_engine.patching.texture import CloseLook, measure_texture
+from mil_engine.patching.texture import Tally, measure_texture
 
 MIN_SHARE = 0.15  # of a patch, stained
 INKED = 0.25  # of a patch
@@ -32,7 +31,7 @@ HIDDEN_SHARE, HIDDEN_MM2, FEWEST_HIDDEN = 0.01, 0.5, 2
 
 @dataclass(frozen=True)
 class Tissue:
-    """Each array is [rows, columns]."""
+    """Each array but `appearance` is [rows, columns]."""
 
     kept: Mask
     marks: Mask
@@ -40,8 +39,10 @@ class Tissue:
     focus: Floats
     hidden: dict[str, Mask]
     """Tissue that cannot be judged, kept or not, by what is wrong with it."""
-    pictures: dict[int, Patches] = field(default_factory=dict)
-    """The kept cells as the closer look saw them, by their size, until somebody takes them."""
+    appearance: Floats
+    """[kept cells, measures], from the closer look."""
+    met_damage: bool
+    """Whether that look met a damaged tile."""
 
     @property
     def marks_share(self) -> float:
@@ -84,7 +85,7 @@ def _in_clusters(cells: Mask, fewest: int = 4) -> Mask:
 
 
 def find_tissue(
-    slide: SlideFile, overview: Overview, grid: Grid, recipe: Recipe, look: CloseLook, may_stop: MayStop
+    slide: SlideFile, overview: Overview, grid: Grid, recipe: Recipe, tally: Tally, may_stop: MayStop
 ) -> Tissue:
     stained, marked, glass = colour_shares(overview, grid, recipe.tissue_rule, may_stop)
     is_marked = marked >= 1 / PX_PER_PATCH
@@ -96,7 +97,7 @@ def find_tissue(
     if kept.sum() > limits.PATCHES:
         raise InputError(f"{kept.sum():,} patches are over the limit of {limits.PATCHES:,}; check its µm/px")
     seen = kept | is_marked
-    texture = measure_texture(slide, grid, np.argwhere(seen)[:, ::-1], recipe.patch_um, look, may_stop)
+    texture = measure_texture(slide, grid, np.argwhere(seen)[:, ::-1], recipe.patch_um, tally, may_stop)
     found = find_artefacts(texture, glass)
 
     def on_grid(values: Floats) -> Floats:
@@ -122,8 +123,4 @@ def find_tissue(
         "out of focus": _in_clusters(sound & judged & (stained >= 0.3) & soft),
         "folded": _in_clusters(sound & (on_grid(found.folded) >= 0.5)),
     }
-    pictures = {}
-    if texture.pictures is not None:
-        of_seen = patches_of(texture.pictures)
-        pictures[of_seen.size] = replace(of_seen, corners=of_seen.corners[kept[seen]])
-    return Tissue(kept, seen & ~kept, focus, hidden, pictures)
+    return Tissue(kept, seen & ~kept, focus, hidden, texture.appearance()[kept[seen]], bool(texture.damaged.any()))

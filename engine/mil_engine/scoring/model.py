@@ -3,25 +3,30 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
-from mil_engine.backends.base import Encoder, Features, HeadOutputs, Progress, Runtime
+from mil_engine.backends.base import Encoder, HeadOutputs, Progress, Runtime
 from mil_engine.backends.choose import start_backend
 from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.bundle import Bundle
 from mil_engine.model.task import Task
-from mil_engine.patching.texture import CloseLook
 from mil_engine.scoring.judge import judge, require_fit
 from mil_engine.scoring.pipeline import Section, encode_section
 from mil_engine.scoring.reading import Reading
-from mil_engine.scoring.regions import extent, find_regions
+from mil_engine.scoring.regions import Region, extent, find_regions
 from mil_engine.scoring.result import Result
-from mil_engine.scoring.screening import FEWEST_PATCHES, NoShortcutError, Screened, Shortcut
+from mil_engine.scoring.shortcut.promise import Promise, usual_lesion_mm
+from mil_engine.scoring.shortcut.rounds import FEWEST_PATCHES, Shortcut, Shortened, Unencoded
 
 log = logging.getLogger(__name__)
+
+
+class DamageMetError(Exception):
+    """The slide must be encoded whole, so that its damage is counted as `--exhaustive` counts it."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +43,23 @@ class Evidence:
 
     @property
     def exact(self) -> Mask:
-        """[N]: the patches whose scores come from the encoder, and not from the screener."""
+        """[N]: the patches whose scores come from the encoder. The others' are guesses."""
         return np.ones(len(self.heads.attention), bool) if self.encoded is None else self.encoded
+
+    @cached_property
+    def regions(self) -> dict[str, list[Region]]:
+        """For each scored class."""
+        assert self.layout
+        return {
+            name: find_regions(self.layout, scores, self.exact)
+            for name, scores in zip(self.task.scored, self.heads.patch_scores.T, strict=True)
+        }
 
     def extent(self, label: str) -> dict[str, float]:
         """A subtype's score does not tell a lesion from other tissue, so only a positive label has one."""
         if not (self.task.has_negative and label in self.task.scored and self.layout and self.layout.mpp):
             return {}
-        return extent(find_regions(self.layout, self.heads.patch_scores[:, self.task.scored.index(label)]))
+        return extent(self.regions[label])
 
 
 @dataclass(frozen=True)
@@ -55,7 +69,7 @@ class Findings:
     stain_depth: Floats | None
     damaged: int = 0
     doubts: list[str] = field(default_factory=list)
-    screening: str = ""
+    promise: Promise = field(default_factory=Promise)
 
 
 class Model:
@@ -63,84 +77,76 @@ class Model:
         """`in_company` says that other models of its recipe score the same slides."""
         self.bundle, self._in_company = bundle, in_company
         self.backend = start_backend(self.bundle, runtime)
-        screening = bundle.manifest.screening if self.backend.screener else None
-        self._look = CloseLook(self.backend.tally, screening.px if screening else None)
+        self._lesion_mm = 0.0 if runtime.exhaustive else runtime.lesion_mm or usual_lesion_mm(bundle.manifest.task)
         if self.bundle.manifest.note:
             log.warning("%s", self.bundle.manifest.note)
 
     def blank(self, reading: Reading) -> Result:
         backend = self.backend
-        screens = ["screened"] if backend.screener else []
-        return reading.unscored(self.bundle, backend.name, backend.device, backend.precision, *screens)
+        unscored = reading.unscored(self.bundle, backend.name, backend.device, backend.precision)
+        return unscored.model_copy(update={"promise_mm": self._lesion_mm})
 
     def prepare(self, reading: Reading, seconds: Seconds) -> None:
         """The part of the work that can overlap with another slide's `answer`."""
         if reading.source.is_features:
             reading.bag(seconds)
         else:
-            reading.section(self.bundle.recipe, seconds, self._look)
+            reading.section(self.bundle.recipe, seconds, self.backend.tally)
 
     def _from_features(self, reading: Reading, seconds: Seconds) -> Findings:
         bag = reading.bag(seconds)
         doubts = require_fit(bag, self.bundle.manifest)
         with seconds.stage("heads"):
             heads = self.backend.heads.run(bag.features)
-        evidence = Evidence(self.bundle.manifest.task, heads, bag.layout, None)
+        evidence = Evidence(self.bundle.manifest.task, heads, bag.layout, None, card=self.bundle.card)
         return Findings(evidence, heads, bag.stain_depth, bag.damaged, [*bag.doubts, *doubts])
 
     def _encoder(self, reading: Reading) -> Encoder:
         backend = self.backend
         assert backend.encoder
-        if not (backend.screener or self._in_company):
+        if not self._in_company:
             return backend.encoder  # the features can stay on a GPU
         own = self.bundle.hash if backend.precision == "int8" else None  # each export calibrates its own
         return reading.remembering(backend.encoder, self.bundle.recipe, (backend.name, backend.precision, own))
 
-    def _screened(self, section: Section, encoder: Encoder, seconds: Seconds, progress: Progress) -> Screened:
-        manifest, patches = self.bundle.manifest, section.patches
-        assert manifest.screening and self.backend.screener
-        if len(patches) < FEWEST_PATCHES:
-            raise NoShortcutError("it is small")
+    def _shortened(self, section: Section, encoder: Encoder, seconds: Seconds, progress: Progress) -> Shortened:
+        """Its progress counts the patches that were chosen so far. Raises `DamageMetError`."""
+        patches, before = section.patches, 0
 
         def encode(rows: Ints) -> Floats:
+            nonlocal before
             with seconds.stage("encode"):
-                found = encoder.encode(replace(patches, corners=patches.corners[rows]), progress)
+                chosen = replace(patches, corners=patches.corners[rows])
+                found = np.asarray(encoder.encode(chosen, lambda done, total: progress(before + done, before + total)))
             if patches.damage:
-                raise NoShortcutError("it has damaged tiles")
-            return np.asarray(found)
+                raise DamageMetError
+            before += len(rows)
+            return found
 
-        def heads(features: Features) -> HeadOutputs:
-            with seconds.stage("heads"):
-                return self.backend.heads.run(features)
-
-        with seconds.stage("screen"):
-            coarse = section.coarse(manifest.screening.px)
-            estimates = self.backend.screener.encode(coarse, lambda *_: progress(0, len(patches)))
-            if coarse.damage or patches.damage:
-                raise NoShortcutError("it has damaged tiles")
-            del coarse  # and with it the pictures
-            return Shortcut(estimates, section.cells, encode, heads, manifest, self.backend.add_rows).run()
+        if section.tissue.met_damage:
+            raise DamageMetError
+        slide = Unencoded(section.layout(), section.tissue.appearance, section.stain_depth, bool(section.doubts))
+        with seconds.stage("heads"):
+            return Shortcut(slide, encode, self.backend.heads, self.bundle.manifest, self._lesion_mm).run()
 
     def _from_slide(self, reading: Reading, seconds: Seconds, progress: Progress) -> Findings:
-        section, task = reading.section(self.bundle.recipe, seconds, self._look), self.bundle.manifest.task
-        encoder, stain_depth, how = self._encoder(reading), section.stain.depth if section.stain else None, ""
+        section, task = reading.section(self.bundle.recipe, seconds, self.backend.tally), self.bundle.manifest.task
+        encoder, promise = self._encoder(reading), Promise(whole_because="it is small" if self._lesion_mm else "")
         progress(0, len(section.patches))
-        if self.backend.screener:
+        if self._lesion_mm and len(section.patches) >= FEWEST_PATCHES:
             try:
-                screened = self._screened(section, encoder, seconds, progress)
-            except NoShortcutError as reason:
-                how = f"encoded whole: {reason}"
+                short = self._shortened(section, encoder, seconds, progress)
+            except DamageMetError:
+                promise = Promise(whole_because="it has damaged tiles")
             else:
-                evidence = Evidence(task, screened.shown, section.layout(), section, screened.exact)
-                how = f"screened: the probabilities are within about {screened.probability_error:.3f}"
-                return Findings(evidence, screened.judged, stain_depth, 0, section.doubts, how)
+                evidence = Evidence(task, short.shown, section.layout(), section, short.exact, self.bundle.card)
+                return Findings(evidence, short.judged, section.stain_depth, 0, section.doubts, short.promise)
         with seconds.stage("encode"):
             encoded = encode_section(section, encoder, reading.options, progress)
         with seconds.stage("heads"):
             heads = self.backend.heads.run(encoded.features)
-        return Findings(
-            Evidence(task, heads, encoded.layout, section), heads, stain_depth, encoded.damaged, section.doubts, how
-        )
+        evidence = Evidence(task, heads, encoded.layout, section, card=self.bundle.card)
+        return Findings(evidence, heads, section.stain_depth, encoded.damaged, section.doubts, promise)
 
     def answer(self, reading: Reading, seconds: Seconds, progress: Progress) -> tuple[Result, Evidence]:
         """One thread at a time."""
@@ -160,11 +166,13 @@ class Model:
             "quality": quality,
             "patches": len(evidence.heads.attention),
             "patches_encoded": int(evidence.exact.sum()),
-            "screening": found.screening,
+            "promise_mm": found.promise.lesion_mm,
+            "probability_error": found.promise.probability_error,
+            "screening": found.promise.in_words(),
             "mpp": evidence.layout and evidence.layout.mpp,
             "mpp_assumed": bool(evidence.layout and evidence.layout.mpp_assumed),
             "scan_note": evidence.section.slide.note if evidence.section else "",
             **evidence.extent(label),
             "seconds": seconds.with_total(),
         }
-        return self.blank(reading).model_copy(update=fields), replace(evidence, card=self.bundle.card)
+        return self.blank(reading).model_copy(update=fields), evidence

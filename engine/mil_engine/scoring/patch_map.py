@@ -1,7 +1,9 @@
 """The patches behind a result, for a notebook."""
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from PIL import Image
 
@@ -19,7 +21,12 @@ class PatchMap:
     coords: Ints | None
     """[N, 2]: top-left (x, y) in level-0 pixels. None for features that state none."""
     size: int | None
-    png: bytes | None = field(repr=False)
+    draw: Callable[[], bytes] | None = field(repr=False)
+
+    @cached_property
+    def png(self) -> bytes | None:
+        """Drawn when it is first asked for."""
+        return self.draw() if self.draw else None
 
     @property
     def heatmap(self) -> Image.Image | None:

@@ -1,12 +1,12 @@
 """The one path from a slide to features, for training and for scoring alike."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from mil_engine.backends.base import Encoder, Features, Progress
-from mil_engine.core.arrays import Ints, Mask
+from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.core.errors import InputError
 from mil_engine.core.threads import MayStop, never_stop
 from mil_engine.core.timing import Seconds
@@ -14,12 +14,11 @@ from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.slides.base import SlideFile
 from mil_engine.inputs.slides.slide import SlideOptions, microns_per_pixel, open_slide
 from mil_engine.model.recipe import Recipe
-from mil_engine.patching.coarse import coarse_patches
 from mil_engine.patching.geometry import Grid, lay_grid
 from mil_engine.patching.overview import Overview, read_overview
 from mil_engine.patching.patches import Patches
 from mil_engine.patching.stain import Stain, measure_stain
-from mil_engine.patching.texture import CloseLook
+from mil_engine.patching.texture import Tally, tally_blocks
 from mil_engine.patching.tissue import Tissue, find_tissue
 
 
@@ -42,11 +41,9 @@ class Section:
         """[N, 2]: each patch's (column, row)."""
         return self.patches.corners // self.grid.side
 
-    def coarse(self, size: int, rows: Ints | slice = slice(None)) -> Patches:
-        """The patches as the screener sees them."""
-        if read := self.tissue.pictures.pop(size, None):  # they are large, so they are held no longer than needed
-            return replace(read, corners=read.corners[rows], curves=self.patches.curves)
-        return coarse_patches(self.slide, self.grid, self.cells[rows], size, self.patches.curves)
+    @property
+    def stain_depth(self) -> Floats | None:
+        return self.stain.depth if self.stain else None
 
     def layout(self, kept: Mask | slice = slice(None)) -> Layout:
         return Layout(
@@ -73,7 +70,7 @@ def open_section(
     options: SlideOptions,
     seconds: Seconds,
     may_stop: MayStop = never_stop,
-    look: CloseLook | None = None,
+    tally: Tally = tally_blocks,
 ) -> Section:
     with seconds.stage("open"):
         slide = open_slide(path)
@@ -82,7 +79,7 @@ def open_section(
         grid = lay_grid(slide.levels, mpp, recipe.patch_um, recipe.patch_px)
         with seconds.stage("tissue"):
             overview = read_overview(slide, grid, options.max_damaged > 0, may_stop)
-            tissue = find_tissue(slide, overview, grid, recipe, look or CloseLook(), may_stop)
+            tissue = find_tissue(slide, overview, grid, recipe, tally, may_stop)
         cells = np.argwhere(tissue.kept)[:, ::-1]
         with seconds.stage("open"):
             tiles = slide.tiles(grid.level, grid.side)
@@ -107,8 +104,10 @@ def open_section(
     )
 
 
-def encode_section(section: Section, encoder: Encoder, options: SlideOptions, progress: Progress) -> Encoded:
-    patches, grid = section.patches, section.grid
+def encode_sound(
+    patches: Patches, grid: Grid, encoder: Encoder, options: SlideOptions, progress: Progress
+) -> tuple[Features, Mask]:
+    """The features of the undamaged patches, and which patches are damaged."""
     features = encoder.encode(patches, progress)
     damaged = patches.damaged()
     if damaged.mean() > options.max_damaged:
@@ -116,6 +115,9 @@ def encode_section(section: Section, encoder: Encoder, options: SlideOptions, pr
             f"{patches.describe_damage(grid.level)}, under {damaged.sum()} of {len(patches)} tissue patches; "
             "copy or scan the slide again, or accept a share with --max-damaged"
         )
-    if damaged.any():
-        features = np.asarray(features)[~damaged]
+    return np.asarray(features)[~damaged] if damaged.any() else features, damaged
+
+
+def encode_section(section: Section, encoder: Encoder, options: SlideOptions, progress: Progress) -> Encoded:
+    features, damaged = encode_sound(section.patches, section.grid, encoder, options, progress)
     return Encoded(features, section.layout(~damaged), int(damaged.sum()))

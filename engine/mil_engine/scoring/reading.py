@@ -14,7 +14,7 @@ from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle
 from mil_engine.model.recipe import Recipe
-from mil_engine.patching.texture import CloseLook
+from mil_engine.patching.texture import Tally
 from mil_engine.scoring.pipeline import Section, open_section
 from mil_engine.scoring.remembering import RememberingEncoder
 from mil_engine.scoring.result import Result
@@ -39,9 +39,11 @@ class Reading:
             self._bag = self._bag or read_features(self.source, self.options.force_mpp or self.options.mpp)
         return self._bag
 
-    def section(self, recipe: Recipe, seconds: Seconds, look: CloseLook) -> Section:
+    def section(self, recipe: Recipe, seconds: Seconds, tally: Tally) -> Section:
         if recipe not in self._sections:
-            self._sections[recipe] = open_section(self.source.path, recipe, self.options, seconds, self._may_stop, look)
+            self._sections[recipe] = open_section(
+                self.source.path, recipe, self.options, seconds, self._may_stop, tally
+            )
         return self._sections[recipe]
 
     def remembering(self, encoder: Encoder, recipe: Recipe, identity: Hashable) -> Encoder:
@@ -50,11 +52,11 @@ class Reading:
             self._encoders[recipe, identity] = RememberingEncoder(encoder, self._sections[recipe].patches, recipe.width)
         return self._encoders[recipe, identity]
 
-    def stamp(self, backend: str, precision: str, *more: str) -> str:
+    def stamp(self, backend: str, precision: str) -> str:
         """A result's `input_hash`."""
-        return digest(self.fingerprint, self.options, backend, precision, *more)
+        return digest(self.fingerprint, self.options, backend, precision)
 
-    def unscored(self, bundle: Bundle, backend: str, device: str, precision: str, *more: str) -> Result:
+    def unscored(self, bundle: Bundle, backend: str, device: str, precision: str) -> Result:
         """All that is known of its result before it is read."""
         return Result(
             slide_id=self.source.slide_id,
@@ -71,7 +73,7 @@ class Reading:
             threshold=bundle.manifest.calibration.cut,
             rule_in_threshold=bundle.manifest.calibration.rule_in,
             negative_class=bundle.manifest.task.classes[0] if bundle.manifest.task.has_negative else None,
-            input_hash=self.stamp(backend, precision, *more),
+            input_hash=self.stamp(backend, precision),
             content_hash=self.content,
         )
 

@@ -37,6 +37,11 @@ def pitch(layout: Layout) -> float:
     return float(np.clip(steps.mean(), layout.size - 0.5, layout.size + 0.5)) if len(steps) else layout.size
 
 
+def grid_places(layout: Layout) -> Ints:
+    """[N, 2]: each patch's nearest (column, row), from 0."""
+    return np.asarray(np.rint((layout.coords - layout.coords.min(axis=0)) / pitch(layout)), np.int64)
+
+
 def _around(cells: Ints) -> Ints:
     """[N, 9]: for distinct cells in row-major order, each one and its neighbours. Itself stands in for glass."""
     stride = cells[:, 0].max() + 2
@@ -81,19 +86,18 @@ def _length(cells: Ints) -> float:
     return float(np.abs(ends[:, None] - ends).max()) + 1
 
 
-def find_regions(layout: Layout, scores: Floats) -> list[Region]:
+def find_regions(layout: Layout, scores: Floats, exact: Mask | bool = True) -> list[Region]:
     """Every hot patch is in one. Those that count come first, then the longest, then the hottest.
 
-    Patches that overlap, or lie off a grid, go by their nearest cell.
+    Patches that overlap, or lie off a grid, go by their nearest cell. A peak is an `exact` patch, if there is one.
     """
     if not (scores >= HOT).any():
         return []
-    step = pitch(layout)
-    places = np.rint((layout.coords - layout.coords.min(axis=0)) / step).astype(np.int64)
+    step, places = pitch(layout), grid_places(layout)
     _, firsts, cell_of = np.unique(places @ [1, places[:, 0].max() + 1], return_index=True, return_inverse=True)
     cells, best = places[firsts], np.zeros(len(firsts), scores.dtype)
     np.maximum.at(best, cell_of, scores)
-    around = _around(cells)
+    around, for_peaks = _around(cells), scores.astype(np.float64) + exact
     lesions = _lesions(best, around)
     scattered = (best >= HOT) & ~lesions
     region_of = np.where(lesions, _parts(lesions, around), _parts(scattered, around))[cell_of]
@@ -101,7 +105,7 @@ def find_regions(layout: Layout, scores: Floats) -> list[Region]:
     rows = rows[np.argsort(region_of[rows], kind="stable")]
     mm, has_lesion, ranked = layout.mpp and step * layout.mpp / 1000, lesions.any(), []
     for those in np.split(rows, np.flatnonzero(np.diff(region_of[rows])) + 1):
-        peak, count, length = int(those[scores[those].argmax()]), 1, 1.0
+        peak, count, length = int(those[for_peaks[those].argmax()]), 1, 1.0
         if len(those) > 1:
             own = cells[np.unique(cell_of[those])]
             count, length = len(own), _length(own)

@@ -1,4 +1,4 @@
-"""Encoding each of a slide's patches at most once, whichever model or round asks for it."""
+"""Encoding each of a slide's patches at most once, whichever model asks for it."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ def _keys(patches: Patches) -> Ints:
 
 
 class RememberingEncoder(Encoder):
-    """For any of `patches`, which are in row-major order. Its progress counts those that it has encoded in all."""
+    """For any of `patches`, which are in row-major order."""
 
     def __init__(self, encoder: Encoder, patches: Patches, width: int) -> None:
         self._encoder, self._keys = encoder, _keys(patches)
@@ -25,7 +25,6 @@ class RememberingEncoder(Encoder):
     def encode(self, patches: Patches, progress: Progress = no_progress) -> Floats:
         rows = np.searchsorted(self._keys, _keys(patches))
         if (new := ~self._known[rows]).any():
-            before, missing = int(self._known.sum()), replace(patches, corners=patches.corners[new])
-            found = self._encoder.encode(missing, lambda done, total: progress(before + done, before + total))
+            found = self._encoder.encode(replace(patches, corners=patches.corners[new]), progress)
             self._features[rows[new]], self._known[rows] = np.asarray(found), True
         return self._features if len(rows) == len(self._keys) else self._features[rows]

@@ -11,7 +11,7 @@ from mil_engine.core.storage import require_version
 from mil_engine.inputs.source import as_text
 from mil_engine.scoring.patch_map import PatchMap
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RESULT_FILE = "result.json"
 
 
@@ -53,9 +53,13 @@ class Result(Record):
     """The greatest length of any of them."""
     patches: int = 0
     patches_encoded: int = 0
-    """Those whose features are exact. The screener estimated the rest."""
+    """Those whose scores are exact. The others' are estimates."""
+    promise_mm: float | None = None
+    """No round lesion this wide lies between the encoded patches. 0 if all were encoded, and None before format 3."""
+    probability_error: float | None = None
+    """How far any probability may lie from that of encoding every patch, with 95% confidence."""
     screening: str = ""
-    """What came of it, if a screener was in use."""
+    """What the shortcut did, in words."""
     mpp: float | None = None
     mpp_assumed: bool = False
     """Whether `mpp` is the user's word, and not the file's."""
@@ -130,6 +134,8 @@ class Result(Record):
             "message": f"{self.source}: {cause}",
             "label": None,
             "probabilities": {},
+            "promise_mm": None,
+            "probability_error": None,
             "area_mm2": None,
             "largest_region_mm": None,
             "seconds": {"total": 0.0},
@@ -144,10 +150,12 @@ class Result(Record):
         if self.label is None:
             return f"{self.slide_id}: {self.status.replace('_', ' ')}: {self.message}"
         review = f", needs review: {'; '.join(self.quality.reasons)}" if self.quality.needs_review else ""
-        encoded = f" ({self.patches_encoded} encoded)" if self.patches_encoded < self.patches else ""
+        promise = f", with no gap of {self.promise_mm:g} mm" if self.promise_mm else ""
+        encoded = f" ({self.patches_encoded} encoded{promise})" if self.patches_encoded < self.patches else ""
+        error = f" ± {self.probability_error:.3f}" if self.probability_error else ""
         note = f", {self.scan_note}" if self.scan_note else ""
         thresholds = f"; {self.thresholds}" if self.thresholds else ""
         return (
-            f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}{thresholds}), "
+            f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}{error}{thresholds}), "
             f"{self.patches} patches{encoded}, {self.seconds.get('total', 0):.1f} s{note}{review}"
         )

@@ -49,7 +49,8 @@ def _scene(site: Site, result: Result) -> Scene | None:
         patches, drawn = stored_map(table.parent, task), result.likeliest(task.scored)
         if patches.coords is not None and patches.size:
             layout, scores = Layout(patches.coords, patches.size, result.mpp), patches.scores[drawn]
-            return scene_of_patches(layout, scores, find_regions(layout, scores) if task.has_negative else [], drawn)
+            regions = find_regions(layout, scores, patches.exact) if task.has_negative else []
+            return scene_of_patches(layout, scores, patches.exact, regions, drawn)
     return None
 
 

@@ -76,7 +76,9 @@ class Extractor:
                 raise UsageError(f"{choice.name} fixes the patch size; leave out --patch-um and --patch-px")
             if choice.recipe not in (None, self.recipe.kind):
                 raise UsageError(f"{choice.name} fixes the recipe; leave out --recipe")
-            backend = start_backend(bundle, Runtime(precision=choice.precision, device=choice.device, exhaustive=True))
+            backend = start_backend(
+                bundle, Runtime(precision=choice.precision, device=choice.device), for_training=True
+            )
             assert backend.encoder
             self.encoder, self.precision = backend.encoder, backend.precision
         else:
@@ -131,7 +133,7 @@ class Extractor:
             encoded.layout,
             self.recipe,
             twins=twins,
-            stain_depth=section.stain.depth if section.stain else None,
+            stain_depth=section.stain_depth,
             damaged=encoded.damaged,
             doubts=section.doubts,
             origin=job.origin,

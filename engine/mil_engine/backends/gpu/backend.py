@@ -16,7 +16,6 @@ from mil_engine.backends.gpu.tally import GpuTally
 from mil_engine.backends.ways import Closable
 from mil_engine.core.precision import Precision
 from mil_engine.model.bundle import HEAD, Bundle, encoder_file
-from mil_engine.model.screening import SCREENER
 from mil_engine.patching.texture import texture_px
 
 Part = TypeVar("Part", bound=Closable)
@@ -40,7 +39,7 @@ def gpu_backend(
     name: str, load: Callable[[Device, Bundle, str], Network], bundle: Bundle, runtime: Runtime, precision: Precision
 ) -> Backend:
     """`load` makes a network of one of the bundle's ONNX files."""
-    device, recipe, screening = device_of(runtime), bundle.manifest.recipe, bundle.manifest.screening
+    device, recipe = device_of(runtime), bundle.manifest.recipe
     with ExitStack() as loaded, device.current():  # a failure gives back what was loaded, for the next backend
 
         def kept(part: Part) -> Part:
@@ -48,14 +47,11 @@ def gpu_backend(
             return part
 
         heads = kept(GpuHeads(device, load(device, bundle, HEAD), bundle.manifest.task, partial(_cpu_heads, bundle)))
-        backend = Backend(name, device.name, precision, None, heads, add_rows=heads.add_rows)
+        backend = Backend(name, device.name, precision, None, heads)
         if recipe:
             network, decoder = load(device, bundle, encoder_file(precision)), start_decoder(device, runtime.decoder)
             encoder = kept(GpuEncoder(device, network, recipe.patch_px, recipe.width, *decoder))
             tally = kept(GpuTally(device, texture_px(recipe.patch_um)))
             tally.require_exact()
             backend = replace(backend, encoder=encoder, tally=tally)
-        if recipe and screening and runtime.screens(bundle):
-            screener = kept(GpuEncoder(device, load(device, bundle, SCREENER), screening.px, recipe.width))
-            backend = replace(backend, screener=screener)
         return replace(backend, close=loaded.pop_all().close)

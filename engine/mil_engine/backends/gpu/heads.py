@@ -1,4 +1,4 @@
-"""The heads on the GPU, reading the encoder's or the screener's features where they lie."""
+"""The heads on the GPU, reading the encoder's features where they lie."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from mil_engine.backends.base import HEAD_INPUT, HEAD_OUTPUTS, Features, HeadOutputs, Heads
+from mil_engine.backends.base import HEAD_INPUT, HEAD_OUTPUTS, Features, HeadOutputs, Heads, RunRows
 from mil_engine.backends.gpu.device import Buffer, Device, DeviceArray, Kernel, kernel_arguments
 from mil_engine.backends.gpu.gather import THREADS
 from mil_engine.backends.gpu.network import Network
@@ -27,9 +27,9 @@ class GpuHeads:
 
     def __init__(self, device: Device, network: Network, task: Task, on_cpu: Callable[[], Heads]) -> None:
         self.device, self.network, self.task, self._on_cpu = device, network, task, cache(on_cpu)
-        self._sum, self._add = load_kernel(device, "sum_features"), load_kernel(device, "add_rows")
-        self._buffers = [Buffer(device) for _ in range(5 + len(HEAD_OUTPUTS))]
-        self._added, self._table, self._rows, self._input, self._sums, *self._outputs = self._buffers
+        self._sum, self._take = load_kernel(device, "sum_features"), load_kernel(device, "take_rows")
+        self._buffers = [Buffer(device) for _ in range(4 + len(HEAD_OUTPUTS))]
+        self._table, self._rows, self._input, self._sums, *self._outputs = self._buffers
         self._max_rows, self._held, self._last_on_cpu = network.max_rows, 0, 0
 
     def _placed(self, features: Features) -> DeviceArray:
@@ -41,9 +41,8 @@ class GpuHeads:
         arguments = kernel_arguments((array.address for array in arrays), (count, width))
         self.device.launch(kernel, (math.ceil(width / THREADS), ROW_GROUPS), THREADS, arguments, self.network.stream)
 
-    def _run(self, features: Features) -> HeadOutputs:
-        stream, rows = self.network.stream, self._placed(features)
-        count, width = rows.shape
+    def _run(self, rows: DeviceArray) -> HeadOutputs:
+        stream, (count, width) = self.network.stream, rows.shape
         shapes = (1, len(self.task.classes)), (count, len(self.task.scored)), (count,)
         outputs = [buffer.array(stream, shape) for buffer, shape in zip(self._outputs, shapes, strict=True)]
         sums = self._sums.array(stream, (ROW_GROUPS, width))
@@ -56,28 +55,33 @@ class GpuHeads:
             self._release()
         return HeadOutputs(logits, scores, attention, np.asarray(sums).sum(axis=0) / count)
 
-    def run(self, features: Features) -> HeadOutputs:
+    def _if_room(self, count: int, place: Callable[[], DeviceArray]) -> HeadOutputs | None:
+        """The heads on the bag of `count` patches that `place` puts on the card, or None if it has no room."""
         with self.device.current():
-            if len(features) <= self._max_rows:
+            if count <= self._max_rows:
                 try:
-                    return self._run(features)
+                    return self._run(place())
                 except OutOfDeviceMemoryError:
                     self._release()
-                    self._max_rows = len(features) - 1
-        if len(features) != self._last_on_cpu:
-            self._last_on_cpu = len(features)
-            log.warning(
-                "%s has no room for the heads on %d patches, so the CPU runs them", self.device.name, len(features)
-            )
-        return self._on_cpu().run(features)
+                    self._max_rows = count - 1
+        if count != self._last_on_cpu:
+            self._last_on_cpu = count
+            log.warning("%s has no room for the heads on %d patches, so the CPU runs them", self.device.name, count)
+        return None
 
-    def add_rows(self, first: Features, first_rows: Ints, second: Floats, second_rows: Ints) -> DeviceArray:
+    def run(self, features: Features) -> HeadOutputs:
+        return self._if_room(len(features), lambda: self._placed(features)) or self._on_cpu().run(features)
+
+    def holding(self, table: Floats) -> RunRows:
         stream = self.network.stream
-        with self.device.current():
-            rows = self._rows.fill(np.c_[first_rows, second_rows].astype(np.int32), stream)
-            added = self._added.array(stream, (len(first_rows), second.shape[1]))
-            self._launch(self._add, (added, self._placed(first), self._table.fill(second, stream), rows), *added.shape)
-            return added
+        uploaded = cache(lambda: self._table.fill(table, stream))
+
+        def taken(rows: Ints) -> DeviceArray:
+            bag = self._input.array(stream, (len(rows), table.shape[1]))
+            self._launch(self._take, (bag, uploaded(), self._rows.fill(rows.astype(np.int32), stream)), *bag.shape)
+            return bag
+
+        return lambda rows: self._if_room(len(rows), lambda: taken(rows)) or self._on_cpu().run(table[rows])
 
     def _release(self) -> None:
         self.device.await_stream(self.network.stream)

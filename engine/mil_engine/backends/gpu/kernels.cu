@@ -63,13 +63,12 @@ extern "C" __global__ void sum_features(
 
 // The whole numbers of patching/texture.py's tally_blocks. One thread takes one block; blockIdx.y is the patch.
 extern "C" __global__ void tally_blocks(
-    float* out,                    // [patches, width]: 8 tallies for each block and then, if there is room, the picture
+    float* out,                    // [patches, blocks * blocks, 8]
     const unsigned char* patches,  // [patches, size, size, 3]
-    int width, int size, int blocks, int fine_step, int broad_step
+    int size, int blocks, int fine_step, int broad_step
 ) {
     const unsigned char* picture = patches + (long long)blockIdx.y * size * size * 3;
-    float* row = out + (long long)blockIdx.y * width;
-    unsigned char* kept = width > 8 * blocks * blocks ? (unsigned char*)(row + 8 * blocks * blocks) : 0;
+    float* row = out + (long long)blockIdx.y * 8 * blocks * blocks;
     int side = size / blocks, top = threadIdx.x / blocks * side, left = threadIdx.x % blocks * side;
     int tallies[8] = {0, 0, 0, 0, 0, 0, 0, 0};
     for (int y = top; y < top + side; ++y) {
@@ -79,7 +78,6 @@ extern "C" __global__ void tally_blocks(
                 int value = picture[at + c];
                 tallies[c] += value;
                 if (value > tallies[3 + c]) tallies[3 + c] = value;
-                if (kept) kept[at + c] = value;
             }
             for (int broad = 0; broad < 2; ++broad) {
                 int step = broad ? broad_step : fine_step;
@@ -91,18 +89,15 @@ extern "C" __global__ void tally_blocks(
     for (int each = 0; each < 8; ++each) row[8 * threadIdx.x + each] = tallies[each];
 }
 
-// first[rows[n][0]] + second[rows[n][1]], where row -1 is zeros. blockIdx.y takes every gridDim.y-th n.
-extern "C" __global__ void add_rows(
+// table[rows[n]] for each n. blockIdx.y takes every gridDim.y-th n.
+extern "C" __global__ void take_rows(
     float* out,  // [count, width]
-    const float* first, const float* second,
-    const int* rows,  // [count, 2]
+    const float* table,
+    const int* rows,  // [count]
     int count, int width
 ) {
     int feature = blockIdx.x * blockDim.x + threadIdx.x;
     if (feature >= width) return;
-    for (long long n = blockIdx.y; n < count; n += gridDim.y) {
-        long long one = rows[2 * n], other = rows[2 * n + 1];
-        out[n * width + feature] =
-            (one < 0 ? 0 : first[one * width + feature]) + (other < 0 ? 0 : second[other * width + feature]);
-    }
+    for (long long n = blockIdx.y; n < count; n += gridDim.y)
+        out[n * width + feature] = table[(long long)rows[n] * width + feature];
 }

@@ -15,7 +15,6 @@ from mil_engine.core import limits
 from mil_engine.core.errors import BackendError, ModelError, OutOfDeviceMemoryError
 from mil_engine.core.storage import cache_dir, digest, read_cached, write_cached
 from mil_engine.model.bundle import HEAD, Bundle
-from mil_engine.model.screening import SCREENER
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ def build_plan(bundle: Bundle, source: str, device: Device | None) -> tuple[byte
     """An engine of one of the bundle's ONNX files, tuned for the card's free memory, and the most rows it takes."""
     usual = USUAL_BAG
     if source != HEAD:
-        usual = batch_for(device.free_memory(), bundle.recipe.patch_px) if device and source != SCREENER else MAX_BATCH
+        usual = batch_for(device.free_memory(), bundle.recipe.patch_px) if device else MAX_BATCH
     log.info("Building a TensorRT engine of %s for %s; this can take minutes", source, gpu_name(device))
 
     def build(rows: int) -> tuple[bytes, int]:

@@ -11,7 +11,7 @@ from mil_engine.backends.gpu.device import Device, kernel_arguments
 from mil_engine.backends.gpu.encoder import GpuEncoder
 from mil_engine.backends.gpu.network import MAX_BATCH, Arrays
 from mil_engine.backends.gpu.nvrtc import load_kernel
-from mil_engine.core.arrays import Floats, Pixels
+from mil_engine.core.arrays import Floats
 from mil_engine.core.errors import BackendError, OutOfDeviceMemoryError
 from mil_engine.core.threads import MayStop, never_stop
 from mil_engine.patching.patches import Patches, patches_of
@@ -30,7 +30,7 @@ class _Kernel:
 
     def bind(self, inputs: Arrays, outputs: Arrays, lane: int = 0, repeated: bool = False) -> Callable[[], None]:
         patches, out = inputs[ENCODER_INPUT], outputs[ENCODER_OUTPUT]
-        sizes = out.shape[1], patches.shape[1], BLOCKS, FINE_PX, BROAD_PX
+        sizes = patches.shape[1], BLOCKS, FINE_PX, BROAD_PX
         arguments = kernel_arguments((out.address, patches.address), sizes)
         return lambda: self._device.launch(self._kernel, (1, len(patches)), BLOCKS**2, arguments, self.stream)
 
@@ -43,24 +43,21 @@ class GpuTally:
 
     def __init__(self, device: Device, px: int) -> None:
         self._px, self._lock = px, threading.Lock()
-        widths = {False: WIDTH, True: WIDTH + px**2 * 3 // 4}
-        self._encoders = {keep: GpuEncoder(device, _Kernel(device), px, width) for keep, width in widths.items()}
+        self._encoder = GpuEncoder(device, _Kernel(device), px, WIDTH)
 
-    def __call__(self, patches: Patches, keep: bool, may_stop: MayStop) -> tuple[Floats, Pixels | None]:
+    def __call__(self, patches: Patches, may_stop: MayStop) -> Floats:
         try:
             with self._lock:
-                rows = np.asarray(self._encoders[keep].encode(patches, lambda *_: may_stop()))
+                rows = np.asarray(self._encoder.encode(patches, lambda *_: may_stop()))
         except OutOfDeviceMemoryError:
-            return tally_blocks(patches, keep, may_stop)
-        pictures = rows[:, WIDTH:].view(np.uint8).reshape(len(rows), self._px, self._px, 3) if keep else None
-        return rows[:, :WIDTH].reshape(len(rows), BLOCKS**2, TALLIES), pictures
+            return tally_blocks(patches, may_stop)
+        return rows.reshape(len(rows), BLOCKS**2, TALLIES)
 
     def require_exact(self) -> None:
         noise = np.random.default_rng(0).integers(0, 256, (3, self._px + 8, self._px + 8, 3), np.uint8)
         patches = replace(patches_of(noise), size=self._px)
-        if not np.array_equal(self(patches, False, never_stop)[0], tally_blocks(patches, False, never_stop)[0]):
+        if not np.array_equal(self(patches, never_stop), tally_blocks(patches, never_stop)):
             raise BackendError("its kernels give other pixels than the CPU")
 
     def close(self) -> None:
-        for encoder in self._encoders.values():
-            encoder.close()
+        self._encoder.close()

@@ -1,0 +1,88 @@
+"""A slide with its stored features, scored by the engine's shortcut and whole, with no need to encode it again."""
+
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from mil_engine import SlideOptions
+from mil_engine.backends.ort import OrtHeads
+from mil_engine.core.timing import Seconds
+from mil_engine.inputs.discover import find_slides
+from mil_engine.inputs.features.discover import find_features
+from mil_engine.inputs.features.files import read_features
+from mil_engine.model.bundle import HEAD, Bundle
+from mil_engine.scoring.judge import judge
+from mil_engine.scoring.pipeline import Section, open_section
+from mil_engine.scoring.regions import extent, find_regions
+from mil_engine.scoring.shortcut.promise import Promise, usual_lesion_mm
+from mil_engine.scoring.shortcut.rounds import FEWEST_PATCHES, Shortcut, Unencoded
+
+
+@dataclass(frozen=True)
+class Slide:
+    name: str
+    section: Section
+    features: np.ndarray
+    appearance: np.ndarray
+
+
+def stored_slides(paths, features, recipe):
+    """Those that have features in the folders `features`, and are large enough for the shortcut. Close each."""
+    stored = {source.slide_id: source for folder in features for source in find_features(folder)}
+    for source in find_slides(paths):
+        if source.slide_id not in stored:
+            print(f"{source.slide_id} has no features, and is left out", file=sys.stderr)
+            continue
+        bag = read_features(stored[source.slide_id], None)
+        section = open_section(source.path, recipe, SlideOptions(), Seconds())
+        if bag.recipe != recipe or not np.array_equal(bag.layout.coords, section.layout().coords):
+            sys.exit(f"{source.slide_id}: its features are of another recipe or another slide")
+        if len(bag.features) >= FEWEST_PATCHES:
+            yield Slide(source.slide_id, section, bag.features, section.tissue.appearance)
+
+
+@dataclass(frozen=True)
+class Answer:
+    label: str
+    probabilities: np.ndarray
+    flagged: bool
+    near_threshold: bool
+    scores: np.ndarray
+    """[N], of the class that the whole slide's heatmap draws."""
+    exact: np.ndarray
+    promise: Promise
+    sizes: dict
+
+
+class Model:
+    def __init__(self, folder):
+        self.bundle = Bundle.open(folder)
+        self.manifest, self.heads = self.bundle.manifest, OrtHeads(self.bundle.file(HEAD))
+
+    def both_ways(self, slide):
+        """The answer of `--exhaustive`, and the default one."""
+        section, manifest, task = slide.section, self.manifest, self.manifest.task
+        layout, whole = section.layout(), self.heads.run(slide.features)
+        unencoded = Unencoded(layout, slide.appearance, section.stain_depth, bool(section.doubts))
+        short = Shortcut(unencoded, slide.features.__getitem__, self.heads, manifest, usual_lesion_mm(task)).run()
+        drawn = manifest.calibration.probabilities(whole.bag_logits[0])[task.has_negative :].argmax()
+
+        def answer(judged, shown, exact, promise):
+            label, named, quality = judge(judged, manifest, section.doubts, section.stain_depth, None, 0)
+            probabilities, scores = np.array([*named.values()]), shown.patch_scores[:, drawn]
+            sizes = extent(find_regions(layout, scores)) if task.has_negative and label in task.scored else {}
+            is_near = manifest.calibration.is_close(probabilities)
+            return Answer(label, probabilities, quality.needs_review, is_near, scores, exact, promise, sizes)
+
+        everything = np.ones(len(slide.features), bool)
+        return answer(whole, whole, everything, Promise()), answer(
+            short.judged, short.shown, short.exact, short.promise
+        )
+
+
+def print_table(rows):
+    """`rows` are dictionaries with the same keys."""
+    print(f"\n| {' | '.join(rows[0])} |\n{'|---' * len(rows[0])}|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row.values()))} |", flush=True)

@@ -1,0 +1,1 @@
+"""Scoring a slide from a part of its patches. `rounds.py` reads from top to bottom."""

@@ -1,0 +1,52 @@
+"""The patches of a slide that have been encoded so far, and what they say about the others."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mil_engine.backends.base import Heads, RunRows
+from mil_engine.core.arrays import Floats, Ints, Mask
+from mil_engine.core.errors import BackendError
+from mil_engine.model.bundle import Manifest
+from mil_engine.model.checked import log_odds
+
+Encode = Callable[[Ints], Floats]
+"""The features of patches, by their ascending numbers."""
+
+
+class EncodedPatches:
+    def __init__(self, count: int, encode: Encode, heads: Heads, manifest: Manifest) -> None:
+        self._encode, self.heads = encode, heads
+        # In the order of encoding, so that the rest is never touched and takes no memory.
+        self._table = np.empty((count, len(manifest.summary.mean)), np.float32)
+        self._places = np.full(count, -1)
+        self.known: Mask = np.zeros(count, bool)
+        self.logits: Floats = np.zeros((count, len(manifest.task.scored)), np.float32)
+        """[N, K]: the log odds of the known patches' scores."""
+
+    @property
+    def count(self) -> int:
+        return int(np.count_nonzero(self.known))
+
+    def add(self, wanted: Mask) -> bool:
+        """Encode those that are not known yet. Returns whether there were any."""
+        if not len(rows := np.flatnonzero(wanted & ~self.known)):
+            return False
+        places = np.arange(self.count, self.count + len(rows))
+        self._table[places] = features = self._encode(rows)
+        scores = self.heads.run(features).patch_scores
+        if not np.isfinite(scores).all():
+            raise BackendError("the model gave NaN or infinity; try --precision fp32")
+        self._places[rows], self.known[rows], self.logits[rows] = places, True, log_odds(scores)
+        return True
+
+    def features(self, rows: Ints | Mask) -> Floats:
+        return self._table[self._places[rows]]
+
+    def bags(self, made_up: Floats | None = None) -> RunRows:
+        """Runs the heads on bags of known patches, by their numbers. The `made_up` rows are numbered from N."""
+        table, places = self._table[: self.count], self._places
+        if made_up is not None:
+            table, places = np.r_[table, made_up], np.r_[places, len(table) + np.arange(len(made_up))]
+        run = self.heads.holding(table)
+        return lambda rows: run(places[rows])

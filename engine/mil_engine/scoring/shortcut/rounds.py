@@ -1,0 +1,141 @@
+"""One slide's way through the shortcut: a lattice first, and then more only where the answer needs it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mil_engine.backends.base import HeadOutputs, Heads
+from mil_engine.core.arrays import Floats, Mask
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.model.bundle import Manifest
+from mil_engine.model.checked import log_odds, unlikeness
+from mil_engine.scoring.regions import grid_places, pitch
+from mil_engine.scoring.shortcut.closer import CloserLook, scores_of
+from mil_engine.scoring.shortcut.encoded import Encode, EncodedPatches
+from mil_engine.scoring.shortcut.guesses import Guesser
+from mil_engine.scoring.shortcut.hidden import HiddenLesions
+from mil_engine.scoring.shortcut.lattice import CELLS_PER_SQUARE_RADIUS, Cells
+from mil_engine.scoring.shortcut.promise import Promise
+from mil_engine.scoring.shortcut.stand_ins import Estimate
+
+FEWEST_PATCHES = 150  # a smaller slide would gain a few seconds at most
+FEWEST_SAMPLED = 32
+MOST_ENCODED = 0.75
+SMALLEST_SOUGHT = 0.55  # of the promised width, which makes 0.3 mm by default
+LABEL_SAFETY = 2  # times the stated error, by which a label must hold unless it is flagged as near the threshold
+LEAST_ATTENTION = np.float32(1e-30)
+
+
+@dataclass(frozen=True)
+class Unencoded:
+    """What is known of a slide before any patch is encoded."""
+
+    layout: Layout
+    appearance: Floats
+    stain_depth: Floats | None
+    has_doubts: bool
+    """Whether it needs review whatever its patches score."""
+
+
+@dataclass(frozen=True)
+class Shortened:
+    shown: HeadOutputs
+    """With a guess for each patch that was not encoded, for the heatmap."""
+    judged: HeadOutputs
+    """With a stand-in for each, for the answer."""
+    exact: Mask
+    promise: Promise
+
+
+class Shortcut:
+    def __init__(self, slide: Unencoded, encode: Encode, heads: Heads, manifest: Manifest, lesion_mm: float) -> None:
+        assert slide.layout.mpp
+        self._slide, self._manifest, self._cells = slide, manifest, Cells(grid_places(slide.layout))
+        count, patch_mm = len(self._cells), pitch(slide.layout) * slide.layout.mpp / 1000
+        enough_sampled_mm = 2 * patch_mm * math.sqrt(count / FEWEST_SAMPLED / CELLS_PER_SQUARE_RADIUS)
+        self._promised_mm = min(lesion_mm, math.ceil(100 * enough_sampled_mm) / 100)
+        self._radius = self._promised_mm / patch_mm / 2
+        self._smallest_radius = min(self._radius, SMALLEST_SOUGHT * lesion_mm / patch_mm / 2)
+        self._encoded = EncodedPatches(count, encode, heads, manifest)
+        self._guesser = Guesser(self._cells, slide.appearance, self._radius)
+        self._closer = CloserLook(self._encoded, self._cells, self._guesser)
+
+    def run(self) -> Shortened:
+        encoded, cells, searched = self._encoded, self._cells, False
+        encoded.add(cells.covering(cells.lattice(self._radius), self._radius))
+        while encoded.count < MOST_ENCODED * len(cells):
+            estimate = Estimate(encoded.bags(), self._guesses(), encoded.known, self._manifest)
+            if self._look_at_lesions(estimate):
+                continue
+            if not searched and (searched := self._search(estimate)):
+                continue
+            if self._is_settled(estimate):
+                return self._shortened(estimate, searched)
+            self._closer.sample_more(estimate.outputs)
+        encoded.add(~encoded.known)
+        whole = encoded.bags()(np.arange(len(cells)))
+        return Shortened(whole, whole, encoded.known, Promise(whole_because="most of its patches were needed anyway"))
+
+    def _guesses(self) -> Floats:
+        """[N]: of the log odds that decide the answer most, which are any lesion's or the commonest subtype's."""
+        logits = self._encoded.logits
+        guesses = self._guesser.guess(logits, self._encoded.known)
+        if self._manifest.task.has_negative:
+            return np.asarray(guesses.max(axis=1))
+        return np.asarray(guesses[:, logits.sum(axis=0).argmax()])
+
+    def _label(self, logits: Floats) -> int:
+        return self._manifest.calibration.decide(self._manifest.calibration.probabilities(logits))
+
+    def _awaits_lesions(self, label: int) -> bool:
+        """Whether one more lesion could give another label."""
+        return self._manifest.task.has_negative and (not label or self._manifest.task.has_grades)
+
+    def _look_at_lesions(self, estimate: Estimate) -> bool:
+        """Returns whether anything was encoded."""
+        label, before = self._label(estimate.logits), self._encoded.count
+        if self._awaits_lesions(label):
+            self._closer.follow_peaks()
+        if self._manifest.task.has_negative and label:
+            self._closer.trace_regions(self._slide.layout, label - 1)
+        return self._encoded.count > before
+
+    def _search(self, estimate: Estimate) -> bool:
+        """For lesions that fit between the encoded patches, if one could change the label. Returns whether it could."""
+        if not self._awaits_lesions(label := self._label(estimate.logits)):
+            return False
+        lesions = HiddenLesions(self._encoded, self._cells, self._manifest.summary)
+
+        def could_change_label(radius: float) -> bool:
+            return any(each is None or self._label(each) != label for each in lesions.logits(estimate.bag, radius))
+
+        if not could_change_label(self._radius):
+            return False
+        if could_change_label(self._smallest_radius):
+            self._closer.narrow_gaps(self._smallest_radius)
+        self._closer.look_at_suspects()
+        return True
+
+    def _is_settled(self, estimate: Estimate) -> bool:
+        """Whether the label, the doubts about the threshold and the review flag hold across the stated error."""
+        manifest, calibration, label = self._manifest, self._manifest.calibration, self._label(estimate.logits)
+        probabilities = calibration.probabilities(estimate.logits)
+        safety, doubts = 1 if calibration.is_close(probabilities) else LABEL_SAFETY, calibration.doubts(probabilities)
+        if any(self._label(logits) != label for logits in estimate.extreme_logits(safety)):
+            return False
+        if any(calibration.doubts(each) != doubts for each in calibration.probabilities(estimate.extreme_logits())):
+            return False
+        extremes = estimate.extreme_traits(self._slide.stain_depth)
+        is_unlike = {bool(unlikeness(traits, manifest.summary, manifest.checked)) for traits in extremes}
+        return self._slide.has_doubts or bool(doubts) or len(is_unlike) == 1
+
+    def _shortened(self, estimate: Estimate, searched: bool) -> Shortened:
+        judged, known, probabilities = estimate.outputs, self._encoded.known, self._manifest.calibration.probabilities
+        logs = np.c_[log_odds(judged.patch_scores), np.log(judged.attention + LEAST_ATTENTION)]
+        filled = self._guesser.filled(logs, known)
+        scores = np.where(known[:, None], judged.patch_scores, scores_of(filled[:, :-1]))
+        attention = np.exp(filled[:, -1])
+        shown = replace(judged, patch_scores=scores, attention=attention / attention.sum())
+        error = np.abs(probabilities(estimate.extreme_logits()) - probabilities(estimate.logits)).max()
+        return Shortened(shown, judged, known, Promise(self._promised_mm, math.ceil(1000 * error) / 1000, searched))

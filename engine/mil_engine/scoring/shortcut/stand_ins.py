@@ -1,0 +1,85 @@
+"""A whole bag from a part of a slide, and how far its answer may lie from that of the true bag.
+
+Each patch that was not encoded borrows the features of an encoded one that was guessed alike, which is known as
+predictive mean matching. So the heads see every place of the slide, with real features that scatter as the true ones
+do. Bags that borrow from random halves of the encoded patches show how much the answer hangs on which ones were met.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mil_engine.backends.base import HeadOutputs, RunRows
+from mil_engine.core.arrays import Floats, Ints, Mask
+from mil_engine.model.bundle import Manifest
+from mil_engine.model.checked import Traits, background
+
+LENDERS = 16  # a patch borrows from one of this many, whose guesses are nearest to its own
+STRIDE = 7  # through those, so that a few borrowers already take from both sides
+HALVES = 6
+WIDENING = 2.8  # from a standard error, known from so few halves, to a 95% interval
+RARE_PATCHES = 6.0  # what patches too rare to be met add to the error of the calibrated log odds, times the root of n
+
+
+def lenders(guesses: Floats, known: Mask, lending: Ints, turn: int = 0) -> Ints:
+    """[N]: each known patch itself, and one of `lending` for each other. `lending` is in the order of its guesses."""
+    borrowing = np.flatnonzero(~known)
+    borrowing = borrowing[np.argsort(guesses[borrowing], kind="stable")]
+    offsets = (np.arange(len(borrowing)) + turn) * STRIDE % LENDERS
+    places = np.searchsorted(guesses[lending], guesses[borrowing]) + offsets
+    chosen = np.arange(len(known))
+    chosen[borrowing] = np.pad(lending, LENDERS // 2, "symmetric")[places]
+    return chosen
+
+
+def _halves(lending: Ints) -> Iterator[Ints]:
+    """One of each two neighbours in the order, so that every half spans the same guesses."""
+    rng = np.random.default_rng(len(lending))
+    for _ in range(HALVES):
+        picked = np.arange(0, len(lending), 2) + rng.integers(2, size=(len(lending) + 1) // 2)
+        yield lending[picked[picked < len(lending)]]
+
+
+class Estimate:
+    """The heads on a bag with stand-ins. `run` takes patches by their numbers."""
+
+    def __init__(self, run: RunRows, guesses: Floats, known: Mask, manifest: Manifest) -> None:
+        self._run, self._guesses, self._known, self._summary = run, guesses, known, manifest.summary
+        self._scale = manifest.calibration.scale
+        self._lending = np.flatnonzero(known)[np.argsort(guesses[known], kind="stable")]
+        self.bag = lenders(guesses, known, self._lending)
+        self.outputs = run(self.bag)
+        self.logits = self.outputs.bag_logits[0]
+
+    def _figures(self, outputs: HeadOutputs) -> NDArray[np.float64]:
+        logits, distance = outputs.bag_logits[0], self._summary.distance(outputs.feature_mean)
+        return np.asarray(np.r_[logits - logits.mean(), distance, background(outputs.patch_scores)], np.float64)
+
+    @cached_property
+    def _errors(self) -> list[NDArray[np.float64]]:
+        """Half the width of a 95% interval: of the logits, the distance and the background."""
+        bags = (lenders(self._guesses, self._known, half, turn) for turn, half in enumerate(_halves(self._lending)))
+        changes = [self._figures(self._run(bag)) for bag in bags] - self._figures(self.outputs)
+        errors = WIDENING * np.sqrt(np.mean(changes**2, axis=0) / (1 - self._known.mean()))
+        return np.split(errors, len(self.logits) + np.arange(2))
+
+    def extreme_logits(self, times: float = 1) -> NDArray[np.float64]:
+        """[2 classes, classes]: when each class in turn gains on all the others, and when it loses."""
+        unmet = RARE_PATCHES * np.sqrt(1 / len(self._lending) - 1 / len(self.bag))
+        error = np.hypot(self._errors[0], unmet / self._scale / 2)
+        gains = times * error * (2 * np.eye(len(error)) - 1)
+        return np.asarray(self.logits + np.r_[gains, -gains])
+
+    def extreme_traits(self, stain_depth: Floats | None) -> Iterator[Traits]:
+        traits = Traits.of(self.outputs.patch_scores, stain_depth, self._summary.distance(self.outputs.feature_mean))
+        _, (distance_error,), background_error = self._errors
+        for far, high in product((-1, 1), repeat=2):
+            yield replace(
+                traits,
+                distance=traits.distance + far * distance_error,
+                background=traits.background + high * background_error,
+            )
