@@ -41,7 +41,7 @@ class EncodedPatches:
         return True
 
     def features(self, rows: Ints | Mask) -> Floats:
-        return self._table[self._places[rows]]
+        return np.asarray(self._table[self._places[rows]])
 
     def bags(self, made_up: Floats | None = None) -> RunRows:
         """Runs the heads on bags of known patches, by their numbers. The `made_up` rows are numbered from N."""

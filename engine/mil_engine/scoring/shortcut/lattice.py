@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cache, reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,12 +38,15 @@ class Cells:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def _laid(self, values: NDArray[np.generic], margin: int, on_glass: float) -> NDArray[np.generic]:
+    def _laid(self, values: NDArray[Any], margin: int, on_glass: float) -> NDArray[Any]:
         grid = np.full((*np.add(self._shape, 2 * margin), *values.shape[1:]), on_glass, values.dtype)
         grid[self._rows + margin, self._columns + margin] = values
         return grid
 
-    def _around(self, values: NDArray[np.generic], radius: float, on_glass: float) -> Iterator[NDArray[np.generic]]:
+    def _picked(self, grid: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(grid[self._rows, self._columns])
+
+    def _around(self, values: NDArray[Any], radius: float, on_glass: float) -> Iterator[NDArray[Any]]:
         """The grid of `values`, moved by each step that is no longer than `radius`."""
         reach, (height, width) = int(radius), self._shape
         grid = self._laid(values, reach, on_glass)
@@ -52,25 +56,25 @@ class Cells:
 
     def count_within(self, marked: Mask, radius: float) -> Ints:
         """How many marked patches lie within `radius` of each patch, itself included."""
-        return np.asarray(sum(self._around(marked.astype(np.int32), radius, 0)))[self._rows, self._columns]
+        return self._picked(reduce(np.add, self._around(marked.astype(np.int32), radius, 0)))
 
     def near(self, marked: Mask, radius: float) -> Mask:
         return self.count_within(marked, radius) > 0
 
-    def highest_within(self, values: Floats, radius: float) -> Floats:
-        return np.asarray(reduce(np.maximum, self._around(values, radius, -np.inf)))[self._rows, self._columns]
+    def highest_within(self, values: NDArray[Any], radius: float) -> NDArray[Any]:
+        return self._picked(reduce(np.maximum, self._around(values, radius, -np.inf)))
 
     def sum_of_others(self, values: Floats, fading: float) -> Floats:
         """[N, V]: the sum over the other patches, each weighed by e^-(steps across and down / `fading`)."""
         reach = math.ceil(4 * fading)
         weights = np.exp(-np.abs(np.arange(-reach, reach + 1, dtype=np.float32)) / fading)
         grid, (height, width) = self._laid(values, reach, 0), self._shape
-        grid = sum(weight * grid[at : at + height] for at, weight in enumerate(weights))
-        grid = sum(weight * grid[:, at : at + width] for at, weight in enumerate(weights))
-        return np.asarray(grid[self._rows, self._columns] - values)
+        grid = reduce(np.add, (weight * grid[at : at + height] for at, weight in enumerate(weights)))
+        grid = reduce(np.add, (weight * grid[:, at : at + width] for at, weight in enumerate(weights)))
+        return np.asarray(self._picked(grid) - values)
 
     def distances(self, row: int) -> Floats:
-        return np.hypot(self._columns - self._columns[row], self._rows - self._rows[row], dtype=np.float32)
+        return np.asarray(np.hypot(self._columns - self._columns[row], self._rows - self._rows[row]), np.float32)
 
     def lattice(self, radius: float) -> Mask:
         """Any disc of `radius` that lies in the tissue holds the centre of one of these patches."""
@@ -80,10 +84,7 @@ class Cells:
 
     def covering(self, chosen: Mask, radius: float) -> Mask:
         """`chosen` and few more, so that every patch has one within `radius`: at edges, by holes and in crumbs too."""
-        chosen, tie_breaks = (
-            chosen.copy(),
-            np.linspace(0.5, 0, len(self))[np.random.default_rng(0).permutation(len(self))],
-        )
+        chosen, tie_breaks = chosen.copy(), np.random.default_rng(0).permutation(len(self)) / len(self)
         while (uncovered := ~self.near(chosen, radius)).any():
             gains = self.count_within(uncovered, radius) + tie_breaks
             chosen |= (gains >= 1) & (gains == self.highest_within(gains, 2 * radius))

@@ -81,5 +81,5 @@ class Estimate:
             yield replace(
                 traits,
                 distance=traits.distance + far * distance_error,
-                background=traits.background + high * background_error,
+                background=traits.background + high * background_error.astype(np.float32),
             )
