@@ -1,8 +1,8 @@
 """Round lesions planted in benign slides: does the default find those that `--exhaustive` finds?
 
-A disc of a donor slide's pixels replaces the host's, at a random place off the grid, in the patches and in the coarse
-pictures alike. It takes the host's stain, so its colour does not give it away. Only the patches that it touches are
-encoded again; the others' features come from `mil-train extract`.
+A disc of a donor slide's pixels replaces the host's, in the patches and in the coarse pictures alike. It lies at a
+random place off the grid, edges included, and takes the host's stain so that its colour does not give it away. Only the
+patches that it touches are encoded again; the others' features come from `mil-train extract`.
 
 A lesion is *found* when it turns a negative slide positive. It is *shown* when one of its patches is hot, and exact.
 """
@@ -32,40 +32,42 @@ from mil_engine.scoring.shortcut.lattice import Cells
 
 
 def pictures(section, cells, coarse_px):
-    """The cells as the encoder sees them, and as the search for tissue does but with their stain evened out too."""
+    """The cells as the encoder sees them, and as the search for tissue does."""
     fine = replace(section.patches, corners=cells * section.grid.side)
-    coarse = replace(coarse_patches(section.slide, section.grid, cells, coarse_px), curves=fine.curves)
+    coarse = coarse_patches(section.slide, section.grid, cells, coarse_px)
     return [np.concatenate(list(read_batches(each, 8))) for each in (fine, coarse)]
 
 
-def in_own_stain(pixels, curves):
-    """Undo the stain's curves."""
-    if curves is None:
+def restained(pixels, donor, host):
+    """Through the donor's stain curves, and back through the host's."""
+    if host.patches.curves is None:
         return pixels
-    undone = [np.searchsorted(curve, pixels[..., colour]).clip(max=255) for colour, curve in enumerate(curves)]
-    return np.stack(undone, axis=-1).astype(np.uint8)
+    curves = map(np.searchsorted, host.patches.curves, donor.patches.curves)
+    return np.stack([curve.clip(max=255)[pixels[..., at]] for at, curve in enumerate(curves)], axis=-1).astype(np.uint8)
 
 
-def place_in(section, radius, rng):
-    """A patch with tissue all around it or, in a thin core, with as much as any has."""
+def place_in(section, radius, share, rng):
+    """A patch with `share` of the most tissue that any has around it."""
     tissue = Cells(section.cells).count_within(np.ones(len(section.cells), bool), radius + 1)
-    return section.cells[rng.choice(np.flatnonzero(tissue >= min(0.9 * tissue.max(), np.median(tissue))))]
+    return section.cells[rng.choice(np.flatnonzero(tissue >= share * tissue.max()))]
 
 
 def planted(host, donor, mm, recipe, encoder, rng):
     """The host with a lesion, and [N] the share of each patch that this covers."""
     radius, section = mm * 1000 / recipe.patch_um / 2, host.section
-    here, there = place_in(section, radius, rng), place_in(donor, radius, rng)
+    here, there = place_in(section, radius, 0.5, rng), place_in(donor, radius, 1, rng)
     from_centre = section.cells - here - rng.random(2)
     rows = np.flatnonzero(np.hypot(*np.clip(0, from_centre, from_centre + 1).T) < radius)
     taken = (section.cells[rows] - here + there).clip(0, [donor.grid.columns - 1, donor.grid.rows - 1])
     px, mixed = texture_px(recipe.patch_um), []
-    for own, foreign in zip(pictures(section, section.cells[rows], px), pictures(donor, taken, px), strict=True):
+    fine, coarse = pictures(donor, taken, px)
+    lesion = fine, restained(coarse, donor, section)
+    for own, foreign in zip(pictures(section, section.cells[rows], px), lesion, strict=True):
         x, y = from_centre[rows].T[..., None] + (np.arange(own.shape[1]) + 0.5) / own.shape[1]
         inside = np.hypot(x[:, None], y[:, :, None]) < radius
         mixed.append(np.where(inside[..., None], foreign, own))
     features, appearance, shares = host.features.copy(), host.appearance.copy(), np.zeros(len(host.features))
-    coarse = patches_of(in_own_stain(mixed[1], section.patches.curves))
+    coarse = patches_of(mixed[1])
     features[rows], shares[rows] = encoder.encode(patches_of(mixed[0])), inside.mean(axis=(1, 2))
     appearance[rows] = texture_of(coarse, tally_blocks(coarse, never_stop)).appearance()
     return replace(host, features=features, appearance=appearance), shares
@@ -85,6 +87,7 @@ def summary(name, mm, outcomes):
         "Found whole": len(found),
         "Of those, by default": len(found) - len(missed),
         "Missed, not near the threshold": sum(not short.near_threshold for _, short in missed),
+        "Found by default alone": sum(bool(short.sizes and not whole.sizes) for whole, short, _ in outcomes),
         "Shown whole": len(shown),
         "Of those, by default ": sum(((short.scores >= HOT) & short.exact)[lesion].any() for short, lesion in shown),
         "Within the stated error": "{:.0%}".format(
@@ -92,6 +95,7 @@ def summary(name, mm, outcomes):
                 [
                     abs(a.probabilities - b.probabilities).max() <= b.promise.probability_error + 1e-6
                     for a, b, _ in outcomes
+                    if not b.exact.all()
                 ]
             )
         ),
@@ -110,6 +114,7 @@ def main():
     parser.add_argument(
         "--mm", type=float, nargs="+", default=[0.3, 0.3, 0.55, 1], help="planted in each host, in turn"
     )
+    parser.add_argument("--precision", default="fp32", help="that of the features")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     models, rng, outcomes = (
@@ -117,7 +122,10 @@ def main():
         np.random.default_rng(given.seed),
         defaultdict(list),
     )
-    recipe, encoder = models[0].bundle.recipe, start_backend(models[0].bundle, Runtime(device="cpu")).encoder
+    recipe, encoder = (
+        models[0].bundle.recipe,
+        start_backend(models[0].bundle, Runtime(precision=given.precision)).encoder,
+    )
     donors = [open_section(source.path, recipe, SlideOptions(), Seconds()) for source in find_slides(given.donors)]
     for host in stored_slides(given.hosts, given.features, recipe):
         with closing(host.section.slide):

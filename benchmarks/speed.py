@@ -4,7 +4,7 @@
 
 The reference is the yardstick, for which the first `--model` must be of its recipe: `resnet50`, 128 µm and 224 px. With
 `--against exhaustive` it is that model's own `--exhaustive`. It runs on the `--reference` slides, since its rate hardly
-depends on a slide's size. The yardstick's rate leaves out its start-up, and ours does not. Linux only.
+depends on a slide's size. The reference's rate leaves out its start-up, and ours does not. Linux only.
 """
 
 import argparse
@@ -51,6 +51,11 @@ def infer(model, slide, *options):
     return run
 
 
+def exhaustive(model, slide):
+    run = infer(model, slide, "--exhaustive")
+    return Run(run.said["seconds"]["total"], run.peak_mb, run.said)
+
+
 def yardstick(slide):
     run = process(sys.executable, YARDSTICK, slide)
     print(f"Yardstick, {slide.name}: {run.said['patches_per_s']:.1f} patches/s", file=sys.stderr)
@@ -94,8 +99,7 @@ def main():
     reference, runs = [], {(model, name): [] for model in given.model for name in groups}
     for slide, name in zip_longest(given.reference, groups):
         if slide:
-            is_own = given.against == "exhaustive"
-            reference.append(infer(given.model[0], slide, "--exhaustive") if is_own else yardstick(slide))
+            reference.append(exhaustive(given.model[0], slide) if given.against == "exhaustive" else yardstick(slide))
         for model in given.model if name else ():
             runs[model, name] = [infer(model, each) for each in groups[name]]
     print(f"On {cores()} cores of {cpu_name()}")

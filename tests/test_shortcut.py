@@ -40,7 +40,12 @@ class Model:
         return HeadOutputs(logits[None], scores, scores[:, 0] / scores[:, 0].sum(), features.mean(axis=0))
 
     def holding(self, table):
-        return lambda rows: self.run(table[rows])
+        def run(rows):
+            assert self.held is table  # as on a GPU, where the next table takes its place
+            return self.run(table[rows])
+
+        self.held = table
+        return run
 
     def probabilities(self, outputs):
         return self.calibration.probabilities(outputs.bag_logits[0])
@@ -109,6 +114,32 @@ def test_a_lesion_that_looks_like_any_tissue_is_found_and_measured(mm, share, fe
             ours, true = (extent(find_regions(made.layout, each.patch_scores[:, 0])) for each in (short.shown, whole))
             assert ours == pytest.approx(true, rel=0.1)
     assert found >= fewest
+
+
+@pytest.mark.parametrize(("mm", "share"), [(0.3, 0.0015), (0.55, 0.005), (1, 0.016)])
+def test_a_lesion_that_is_too_small_to_turn_the_label_is_not_multiplied(mm, share):
+    model = Model(share)
+    for seed in range(20):
+        plant(made := slide(seed, level=-6), mm)
+        short, true = run(made, model), model.probabilities(model.run(made.features))[1]
+        assert true < 0.4
+        assert model.probabilities(short.judged)[1] < min(0.5, true + short.promise.probability_error + 1e-6)
+
+
+def test_a_second_lesion_of_the_promised_width_is_measured_too():
+    for seed in range(10):
+        plant(made := slide(seed, level=-6), 4.5, centre=(22, 22))
+        plant(made, 0.55, centre=made.rng.uniform(52, 62, 2))
+        second = find_regions(made.layout, run(made, Model()).shown.patch_scores[:, 0])[1]
+        assert second.counts and second.diameter_mm == pytest.approx(0.6, abs=0.12)
+
+
+def test_a_model_that_scores_a_patch_by_the_others_gets_them_all():
+    class Relative(Model):
+        def run(self, features):
+            return super().run(features - features.mean(axis=0) - 3)
+
+    assert run(slide(), Relative()).exact.all()
 
 
 def test_the_search_is_as_close_as_the_model_needs():

@@ -13,7 +13,6 @@ from mil_engine.backends.choose import start_backend
 from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.core.arrays import Floats, Pixels
 from mil_engine.core.errors import InputError, ModelError
-from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.slides.slide import SlideOptions
@@ -26,6 +25,7 @@ from mil_train.network.checkpoint import Checkpoint
 
 BAG_SIZES = (1, 2, 3, 255, 256, 257, 1025)
 HEAD_LIMIT = 1e-3
+STEEPEST = 4  # a probability moves by at most the change in its log odds, over this
 WORST = 1e9  # stands for NaN, which JSON cannot hold
 
 
@@ -78,13 +78,21 @@ def check_encoder(graph: Path, probes: Pixels, reference: Floats, precision: Pre
 
 
 def check_slides(
-    bundle: Bundle, precision: Precision, slides: CheckedSlides, options: SlideOptions, device: AskedDevice
+    bundle: Bundle,
+    precision: Precision,
+    slides: CheckedSlides,
+    options: SlideOptions,
+    runtime: Runtime,
+    as_if_unsure: bool = False,
 ) -> list[Check]:
-    """Score `slides` as `mil-infer` would, in `precision` and in fp32. Raises `BackendError` if nothing runs it."""
+    """Score `slides` as `mil-infer` would, in `precision` and in fp32. Raises `BackendError` if nothing runs it.
+
+    A model is sure of its training slides, which hides any error. `as_if_unsure` counts it as at the threshold.
+    """
     calibration, probability_errors, score_errors = bundle.manifest.calibration, [], []
     with ExitStack() as stack:
         backends = [
-            stack.enter_context(closing(start_backend(bundle, Runtime(precision=each, device=device))))
+            stack.enter_context(closing(start_backend(bundle, replace(runtime, precision=each))))
             for each in (precision, "fp32")
         ]
         for source in slides.sources:
@@ -102,7 +110,8 @@ def check_slides(
                 raise InputError(f"{source.path}: {error}") from error
             reduced, exact = outputs
             difference = calibration.probabilities(reduced.bag_logits) - calibration.probabilities(exact.bag_logits)
-            probability_errors.append(np.abs(difference).max())
+            at_threshold = calibration.scale * np.ptp(reduced.bag_logits - exact.bag_logits) / STEEPEST
+            probability_errors.append(at_threshold if as_if_unsure else np.abs(difference).max())
             score_errors.append(np.abs(reduced.patch_scores - exact.patch_scores).mean())
     where, limit = (
         f"{precision} on {backends[0].name} against fp32 on {len(slides.sources)} slides",

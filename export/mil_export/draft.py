@@ -5,6 +5,8 @@ import shutil
 from contextlib import nullcontext
 from pathlib import Path
 
+from mil_engine.backends.base import Runtime
+from mil_engine.backends.choose import INT8_BACKEND
 from mil_engine.backends.gpu import plans, tensorrt
 from mil_engine.backends.gpu.backend import gpu_precisions
 from mil_engine.backends.gpu.device import Device
@@ -37,6 +39,7 @@ class Draft:
         self.checks: list[Check] = []
         self.plans: list[Plan] = []
         self.int8_error: float | None = None
+        self.int8_on_cpu = False
 
     def bundle(self) -> Bundle:
         manifest = Manifest(
@@ -53,6 +56,7 @@ class Draft:
             plans=self.plans,
             parity=self.checks,
             int8_error=self.int8_error,
+            int8_on_cpu=self.int8_on_cpu,
             card=self.card,
             trained_on=self.about.trained_on,
         )
@@ -70,13 +74,11 @@ class Draft:
         self.precisions.append(precision)
         if slides and not failure(checks):
             try:
-                checks = checks + check_slides(self.bundle(), precision, slides, options, device)
+                checks = checks + check_slides(self.bundle(), precision, slides, options, Runtime(device=device))
             except BackendError as error:
                 if precision == self.asked:
                     raise
                 log.warning("%s was not checked on your slides: %s", precision, error)
-                if precision == "int8":  # nothing else vouches for it
-                    return self.drop(precision)
         if precision == self.asked:
             require(checks, "Choose another --precision.")
         if failed := failure(checks):
@@ -85,11 +87,27 @@ class Draft:
         else:
             self.checks += checks
 
+    def try_int8_on_cpu(self, slides: CheckedSlides, options: SlideOptions) -> None:
+        """Make it the CPU's default if it passes there. If not, it is dropped unless it was asked for."""
+        try:
+            checks = check_slides(self.bundle(), "int8", slides, options, Runtime(INT8_BACKEND), as_if_unsure=True)
+            failed = failure(checks)
+        except BackendError as error:
+            failed = str(error)
+        if not failed:
+            self.int8_on_cpu, self.checks = True, self.checks + checks
+        elif self.asked == "int8":
+            log.warning("A CPU will use int8 only when told to: %s", failed)
+        else:
+            log.warning("Leaving out int8: %s", failed)
+            self.drop("int8")
+
     def drop(self, precision: Precision) -> None:
         if precision in self.precisions:
             self.precisions.remove(precision)
         if precision == "int8":
             self.int8_error = None
+            self.checks = [check for check in self.checks if encoder_file(precision) not in check.what]
         for path in self.folder.glob(f"{encoder_file(precision)}*"):
             path.unlink()
 

@@ -90,12 +90,13 @@ def _encoder(checkpoint: Checkpoint, options: ExportOptions) -> tuple[PatchEncod
 def _slides(model: Path, checkpoint: Checkpoint, options: ExportOptions) -> ExportSlides:
     is_asked = options.precision == "int8"
     may_add = options.precision is None and options.int8
-    if (options.calibrate and not (is_asked or may_add)) or (is_asked and not options.int8):
-        raise UsageError("--calibrate is for int8, which the other options leave out; give one or the other")
     recipe = checkpoint.about.recipe
-    is_usual = may_add and recipe is not None and recipe.encoder in INT8_BY_DEFAULT
-    required = is_asked or bool(options.calibrate)
-    return choose_slides(model, options.calibrate, options.check_slides, required or is_usual, required)
+    wants_int8 = is_asked or (may_add and recipe is not None and recipe.encoder in INT8_BY_DEFAULT)
+    if (options.calibrate and not wants_int8) or (is_asked and not options.int8):
+        raise UsageError("--calibrate is for int8; leave it out, or give --precision int8 and not --no-int8")
+    return choose_slides(
+        model, options.calibrate, options.check_slides, wants_int8, is_asked or bool(options.calibrate)
+    )
 
 
 def _tensorrt_target(asked: AskedDevice) -> Device | None:
@@ -134,19 +135,27 @@ def _add_encoders(
                 checks.append(check_encoder(folder / encoder_file(precision), probes, reference, precision))
             draft.admit(precision, checks, slides.checked, options.slides, options.device)
     if slides.fitted:
-        log.info("Fitting int8, which makes a CPU faster. It takes a minute or two; --no-int8 skips it")
         try:
-            quantise(
-                exact, quantised := folder / encoder_file("int8"), sample_patches(recipe, slides.fitted, options.slides)
-            )
-            on_probes = check_encoder(quantised, probes, reference, "int8")
-            draft.int8_error = on_probes.error
-            draft.admit("int8", [on_probes], slides.checked or slides.held_out, options.slides, options.device)
+            _add_int8(draft, probes, reference, slides, options)
         except InputError as error:
             if options.precision or options.calibrate:
                 raise
             log.warning("Leaving out int8: %s", error)
             draft.drop("int8")
+
+
+def _add_int8(draft: Draft, probes: Pixels, reference: Floats, slides: ExportSlides, options: ExportOptions) -> None:
+    log.info("Fitting int8, which makes a CPU faster. It takes a few minutes; --no-int8 skips it")
+    quantised, checked = draft.folder / encoder_file("int8"), slides.checked or slides.held_out
+    assert draft.recipe and checked
+    quantise(
+        draft.folder / encoder_file("fp32"), quantised, sample_patches(draft.recipe, slides.fitted, options.slides)
+    )
+    on_probes = check_encoder(quantised, probes, reference, "int8")
+    draft.int8_error = on_probes.error
+    draft.admit("int8", [on_probes], checked if options.precision else None, options.slides, options.device)
+    if "int8" in draft.precisions:
+        draft.try_int8_on_cpu(checked, options.slides)
 
 
 @torch.no_grad()

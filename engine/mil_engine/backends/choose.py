@@ -29,7 +29,7 @@ BACKENDS = {
     "onnxruntime": "mil_engine.backends.ort",
 }
 GPU_BACKENDS = ("tensorrt", "cuda")
-FASTER_IN_INT8 = ("openvino",)
+INT8_BACKEND = "openvino"
 
 
 class BackendModule(Protocol):
@@ -118,13 +118,14 @@ def _allowed(runtime: Runtime) -> list[str]:
 def start_backend(bundle: Bundle, runtime: Runtime, for_training: bool = False) -> Backend:
     """The backend that `runtime` names or, for `auto`, the fastest that works. Says which, and why.
 
-    A bundle holds int8 only if its answers matched on the user's slides. That says nothing of features `for_training`.
+    int8 was checked for this bundle's answers, which says nothing of features `for_training` another model.
     """
     if runtime.precision and runtime.precision not in bundle.manifest.precisions:
         raise UsageError(
             f"{bundle.folder} holds no {runtime.precision}; add it with `mil-export --precision {runtime.precision}`"
         )
-    ways = (_way(name, bundle, runtime, name in FASTER_IN_INT8 and not for_training) for name in _allowed(runtime))
+    with_int8 = bundle.manifest.int8_on_cpu and not for_training
+    ways = (_way(name, bundle, runtime, with_int8 and name == INT8_BACKEND) for name in _allowed(runtime))
     choice = first_sound(ways, "See `mil-infer --devices`")
     log.info("Using %s on %s in %s. %s", choice.name, choice.started.device, choice.precision, choice.passed_over)
     return choice.started

@@ -20,7 +20,7 @@ from mil_engine.model.checked import Checked
 from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.model.task import Calibration, FeatureSummary, Task
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORMAT_1_INT8_LIMIT = 0.7  # no other check had it
 MANIFEST, CARD, HEAD, PROBES = "manifest.json", "model_card.txt", "head.onnx", "probes.npz"
 REMEDY = "copy the bundle again, or export it again"
@@ -73,6 +73,8 @@ class Manifest(Record):
     parity: list[Check] = []
     int8_error: float | None = None
     """Of the int8 encoder's features on the probes."""
+    int8_on_cpu: bool = False
+    """Whether int8 passed on the user's slides in OpenVINO, which then takes it unasked."""
     card: Card | None = None
     trained_on: list[str] = []
     """Hashes of the content of the slides that it was trained or adapted on."""

@@ -25,6 +25,11 @@ def log_odds(scores: Floats) -> Floats:
     return np.asarray(np.log(bounded / (1 - bounded)), np.float32)
 
 
+def scores_of(logits: Floats) -> Floats:
+    """The inverse of `log_odds`."""
+    return np.asarray((1 + np.tanh(logits.astype(np.float64) / 2)) / 2, np.float32)
+
+
 def background(patch_scores: Floats) -> Floats:
     """[K]: the log odds of the lower quartile of the scores [N, K].
 

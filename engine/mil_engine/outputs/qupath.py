@@ -45,7 +45,8 @@ def geojson(shown: Shown) -> bytes:
     )
     values = np.column_stack(columns).tolist()
     features = [tile % (*ring, *row) for ring, row in zip(rings, values, strict=True)]
-    for name in names:
+    # A subtype is hot nearly everywhere, and its edges are not traced.
+    for name in names if shown.evidence.task.has_negative or shown.evidence.exact.all() else ():
         features += _regions(shown, name, coords)
     about = json.dumps(result.model_dump(include=ABOUT))
     head = f'{{"type":"FeatureCollection","slidemil":{about},"features":[\n'

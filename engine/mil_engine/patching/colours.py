@@ -1,7 +1,8 @@
 """The first look at a slide: how much of each cell is stained, and how much marked, by the overview's colours."""
 
 import numpy as np
-from PIL import Image, ImageFilter
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
 
 from mil_engine.core.arrays import Floats, Mask, Pixels
 from mil_engine.core.errors import InputError, NoTissueError
@@ -14,6 +15,7 @@ from mil_engine.patching.overview import PX_PER_PATCH, Overview
 MIN_CHROMA = 6  # of 255, once the glass is made white
 BLACK = 24
 BAND_ROWS = 32
+EVEN_PX = 9
 DIMMEST_GLASS, MOST_TINT = 120, 60
 
 
@@ -45,11 +47,13 @@ def tinted_glass(picture: Pixels) -> Floats | None:
     pixels = picture[:-1, :-1].astype(np.int16)
     steps = np.maximum(np.abs(pixels - picture[1:, :-1]), np.abs(pixels - picture[:-1, 1:])).max(axis=2)
     scanned = (pixels.min(axis=2) < 255) & (pixels.max(axis=2) > PADDING)
-    if not scanned.any() or min(scanned.shape) < 9:
+    if not scanned.any() or min(scanned.shape) < EVEN_PX:
         return None
     top = np.quantile(pixels[scanned], 0.95, axis=0)
     even = scanned & (steps <= 8) & (pixels >= np.maximum(top - 12, DIMMEST_GLASS)).all(axis=2)
-    wide = np.asarray(Image.fromarray(even).convert("L").filter(ImageFilter.MinFilter(9))) > 0  # unlike pale tissue
+    wide = np.pad(even, EVEN_PX // 2, "edge")  # unlike pale tissue
+    for axis in (0, 1):
+        wide = sliding_window_view(wide, EVEN_PX, axis).all(axis=2)
     colour = _flat_colour(picture[:-1, :-1][wide], max(0.05 * scanned.size, 0.5 * even.sum()))
     return colour if colour is not None and np.ptp(colour) <= MOST_TINT else None
 

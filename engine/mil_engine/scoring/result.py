@@ -57,7 +57,7 @@ class Result(Record):
     promise_mm: float | None = None
     """No round lesion this wide lies between the encoded patches. 0 if all were encoded, and None before format 3."""
     probability_error: float | None = None
-    """How far any probability may lie from that of encoding every patch, with 95% confidence."""
+    """How far a probability may lie from that of all patches: a 95% limit, unless a smaller lesion lies unseen."""
     screening: str = ""
     """What the shortcut did, in words."""
     mpp: float | None = None

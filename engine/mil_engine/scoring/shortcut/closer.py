@@ -5,6 +5,7 @@ import numpy as np
 from mil_engine.backends.base import HeadOutputs
 from mil_engine.core.arrays import Floats, Mask
 from mil_engine.inputs.features.bag import Layout
+from mil_engine.model.checked import scores_of
 from mil_engine.scoring.regions import find_regions
 from mil_engine.scoring.shortcut.encoded import EncodedPatches
 from mil_engine.scoring.shortcut.guesses import Guesser
@@ -16,11 +17,8 @@ SUSPECTS = 0.03  # of the slide
 # Beside a suspect's novelty: the weights of its guessed score, and of lying inside the tissue. Edges always look odd.
 GUESS_WEIGHT, INSIDE_WEIGHT = 0.5, 3
 TRACED_REGIONS, LONGEST_TRACED_MM = 3, 3.0
+SPOTS = 8  # of a positive slide's scattered hot spots, since each may be all that the lattice met of another lesion
 GROWTH = 0.5
-
-
-def scores_of(logits: Floats) -> Floats:
-    return np.asarray((1 + np.tanh(logits.astype(np.float64) / 2)) / 2, np.float32)
 
 
 def _highest(values: Floats, among: Mask, count: int) -> Mask:
@@ -34,9 +32,10 @@ def _in_own_spread(values: Floats) -> Floats:
     return np.asarray(values / (values.std() or 1))
 
 
-class CloserLook:
+class Chooser:
     def __init__(self, encoded: EncodedPatches, cells: Cells, guesser: Guesser) -> None:
         self._encoded, self._cells, self._guesser = encoded, cells, guesser
+        self._spots_left = SPOTS
 
     def follow_peaks(self, share: float = PEAKS) -> None:
         """Until the highest patches have no unseen neighbour, since each may be the rim of a lesion."""
@@ -48,17 +47,17 @@ class CloserLook:
         """Until the top regions' edges are exact on both sides. The lattice alone measures a large one well enough."""
         encoded, cells, has_grown = self._encoded, self._cells, True
         while has_grown:
-            logits, inside = (
-                self._guesser.filled(encoded.logits[:, [channel]], encoded.known),
-                np.zeros(len(cells), bool),
-            )
-            for region in find_regions(layout, scores_of(logits[:, 0]))[:TRACED_REGIONS]:
+            scores = scores_of(self._guesser.filled(encoded.logits[:, [channel]], encoded.known)[:, 0])
+            regions, inside = find_regions(layout, scores), np.zeros(len(cells), bool)
+            for region in regions[:TRACED_REGIONS]:
                 inside[region.rows] = region.counts and (region.diameter_mm or 0) <= LONGEST_TRACED_MM
+            for spot in [region for region in regions if not region.counts][: self._spots_left]:
+                inside[spot.rows], self._spots_left = True, self._spots_left - 1
             has_grown = encoded.add(cells.near(inside, BESIDE) & cells.near(~inside, BESIDE))
 
     def narrow_gaps(self, radius: float) -> None:
         """So that a lesion of `radius` covers most of an encoded patch, wherever in a patch its centre lies."""
-        self._encoded.add(self._cells.covering(self._encoded.known, max(BESIDE, radius - 0.5)))
+        self._encoded.add(self._cells.covering(self._encoded.known, max(BESIDE, radius - 0.5)), sampled=True)
 
     def look_at_suspects(self) -> None:
         """The patches that look least like any encoded one, and most like the warm ones."""
@@ -74,4 +73,4 @@ class CloserLook:
         encoded, scores = self._encoded, outputs.patch_scores.max(axis=1)
         rates = outputs.attention + scores / (scores.sum() or 1) + 1 / len(scores)
         waits = np.random.default_rng(encoded.count).exponential(size=len(rates)) / rates
-        encoded.add(_highest(-waits, ~encoded.known, round(GROWTH * encoded.count) + 1))
+        encoded.add(_highest(-waits, ~encoded.known, round(GROWTH * encoded.count) + 1), sampled=True)

@@ -29,5 +29,6 @@ class Promise:
         search = " Smaller ones could change this answer, so they were searched for too." * self.searched
         return (
             f"No round lesion of {self.lesion_mm:g} mm lies between the encoded patches.{search} "
-            f"The probabilities are within {self.probability_error:.3f} of those of all patches, with 95% confidence."
+            f"Unless a smaller one lies unseen, the probabilities are within {self.probability_error:.3f} of those of "
+            "all patches, with 95% confidence."
         )

@@ -2,21 +2,23 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mil_engine.backends.base import HeadOutputs, Heads
 from mil_engine.core.arrays import Floats, Mask
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.bundle import Manifest
-from mil_engine.model.checked import log_odds, unlikeness
+from mil_engine.model.checked import log_odds, scores_of, unlikeness
 from mil_engine.scoring.regions import grid_places, pitch
-from mil_engine.scoring.shortcut.closer import CloserLook, scores_of
+from mil_engine.scoring.shortcut.closer import Chooser
 from mil_engine.scoring.shortcut.encoded import Encode, EncodedPatches
 from mil_engine.scoring.shortcut.guesses import Guesser
 from mil_engine.scoring.shortcut.hidden import HiddenLesions
 from mil_engine.scoring.shortcut.lattice import CELLS_PER_SQUARE_RADIUS, Cells
-from mil_engine.scoring.shortcut.promise import Promise
+from mil_engine.scoring.shortcut.promise import LESION_MM, Promise
 from mil_engine.scoring.shortcut.stand_ins import Estimate
 
 FEWEST_PATCHES = 150  # a smaller slide would gain a few seconds at most
@@ -56,26 +58,32 @@ class Shortcut:
         enough_sampled_mm = 2 * patch_mm * math.sqrt(count / FEWEST_SAMPLED / CELLS_PER_SQUARE_RADIUS)
         self._promised_mm = min(lesion_mm, math.ceil(100 * enough_sampled_mm) / 100)
         self._radius = self._promised_mm / patch_mm / 2
-        self._smallest_radius = min(self._radius, SMALLEST_SOUGHT * lesion_mm / patch_mm / 2)
+        usual_mm = max(self._promised_mm, min(lesion_mm, LESION_MM))  # so that equal promises had equal searches
+        self._smallest_radius = min(self._radius, SMALLEST_SOUGHT * usual_mm / patch_mm / 2)
         self._encoded = EncodedPatches(count, encode, heads, manifest)
         self._guesser = Guesser(self._cells, slide.appearance, self._radius)
-        self._closer = CloserLook(self._encoded, self._cells, self._guesser)
+        self._chooser = Chooser(self._encoded, self._cells, self._guesser)
 
     def run(self) -> Shortened:
         encoded, cells, searched = self._encoded, self._cells, False
-        encoded.add(cells.covering(cells.lattice(self._radius), self._radius))
+        encoded.add(cells.covering(cells.lattice(self._radius), self._radius), sampled=True)
+        if not encoded.scores_stand_alone():
+            return self._whole("this model scores a patch by all the others")
         while encoded.count < MOST_ENCODED * len(cells):
-            estimate = Estimate(encoded.bags(), self._guesses(), encoded.known, self._manifest)
+            estimate = Estimate(encoded, self._guesses(), self._manifest)
             if self._look_at_lesions(estimate):
                 continue
             if not searched and (searched := self._search(estimate)):
                 continue
             if self._is_settled(estimate):
                 return self._shortened(estimate, searched)
-            self._closer.sample_more(estimate.outputs)
-        encoded.add(~encoded.known)
-        whole = encoded.bags()(np.arange(len(cells)))
-        return Shortened(whole, whole, encoded.known, Promise(whole_because="most of its patches were needed anyway"))
+            self._chooser.sample_more(estimate.outputs)
+        return self._whole("most of its patches were needed anyway")
+
+    def _whole(self, because: str) -> Shortened:
+        self._encoded.add(~self._encoded.known)
+        whole = self._encoded.bags()(np.arange(len(self._cells)))
+        return Shortened(whole, whole, self._encoded.known, Promise(whole_because=because))
 
     def _guesses(self) -> Floats:
         """[N]: of the log odds that decide the answer most, which are any lesion's or the commonest subtype's."""
@@ -85,8 +93,12 @@ class Shortcut:
             return np.asarray(guesses.max(axis=1))
         return np.asarray(guesses[:, logits.sum(axis=0).argmax()])
 
-    def _label(self, logits: Floats) -> int:
+    def _label(self, logits: NDArray[Any]) -> int:
         return self._manifest.calibration.decide(self._manifest.calibration.probabilities(logits))
+
+    def _verdict(self, logits: NDArray[Any]) -> tuple[int, list[str]]:
+        """The label, and the doubts about the threshold."""
+        return self._label(logits), self._manifest.calibration.doubts(self._manifest.calibration.probabilities(logits))
 
     def _awaits_lesions(self, label: int) -> bool:
         """Whether one more lesion could give another label."""
@@ -96,35 +108,37 @@ class Shortcut:
         """Returns whether anything was encoded."""
         label, before = self._label(estimate.logits), self._encoded.count
         if self._awaits_lesions(label):
-            self._closer.follow_peaks()
+            self._chooser.follow_peaks()
         if self._manifest.task.has_negative and label:
-            self._closer.trace_regions(self._slide.layout, label - 1)
+            self._chooser.trace_regions(self._slide.layout, label - 1)
         return self._encoded.count > before
 
     def _search(self, estimate: Estimate) -> bool:
-        """For lesions that fit between the encoded patches, if one could change the label. Returns whether it could."""
-        if not self._awaits_lesions(label := self._label(estimate.logits)):
+        """For lesions that fit between the encoded patches, if one could change the verdict. Returns whether so."""
+        verdict = label, _ = self._verdict(estimate.logits)
+        if not self._awaits_lesions(label):
             return False
         lesions = HiddenLesions(self._encoded, self._cells, self._manifest.summary)
 
-        def could_change_label(radius: float) -> bool:
-            return any(each is None or self._label(each) != label for each in lesions.logits(estimate.bag, radius))
+        def could_matter(radius: float) -> bool:
+            found = lesions.logits(estimate.bag, radius)
+            return any(each is None or self._verdict(each) != verdict for each in found)
 
-        if not could_change_label(self._radius):
+        if not could_matter(self._radius):
             return False
-        if could_change_label(self._smallest_radius):
-            self._closer.narrow_gaps(self._smallest_radius)
-        self._closer.look_at_suspects()
+        if could_matter(self._smallest_radius):
+            self._chooser.narrow_gaps(self._smallest_radius)
+        self._chooser.look_at_suspects()
         return True
 
     def _is_settled(self, estimate: Estimate) -> bool:
         """Whether the label, the doubts about the threshold and the review flag hold across the stated error."""
-        manifest, calibration, label = self._manifest, self._manifest.calibration, self._label(estimate.logits)
-        probabilities = calibration.probabilities(estimate.logits)
-        safety, doubts = 1 if calibration.is_close(probabilities) else LABEL_SAFETY, calibration.doubts(probabilities)
-        if any(self._label(logits) != label for logits in estimate.extreme_logits(safety)):
+        manifest, calibration = self._manifest, self._manifest.calibration
+        verdict = label, doubts = self._verdict(estimate.logits)
+        safety = 1 if calibration.is_close(calibration.probabilities(estimate.logits)) else LABEL_SAFETY
+        if any(self._verdict(logits) != verdict for logits in estimate.extreme_logits()):
             return False
-        if any(calibration.doubts(each) != doubts for each in calibration.probabilities(estimate.extreme_logits())):
+        if any(self._label(logits) != label for logits in estimate.extreme_logits(safety)):
             return False
         extremes = estimate.extreme_traits(self._slide.stain_depth)
         is_unlike = {bool(unlikeness(traits, manifest.summary, manifest.checked)) for traits in extremes}

@@ -1,8 +1,8 @@
 """A whole bag from a part of a slide, and how far its answer may lie from that of the true bag.
 
-Each patch that was not encoded borrows the features of an encoded one that was guessed alike, which is known as
+Each patch that was not encoded borrows the features of a sampled one that was guessed alike, which is known as
 predictive mean matching. So the heads see every place of the slide, with real features that scatter as the true ones
-do. Bags that borrow from random halves of the encoded patches show how much the answer hangs on which ones were met.
+do. Bags that borrow from random halves of the sampled patches show how much the answer hangs on which ones were met.
 """
 
 from collections.abc import Iterator
@@ -13,10 +13,11 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from mil_engine.backends.base import HeadOutputs, RunRows
+from mil_engine.backends.base import HeadOutputs
 from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.model.bundle import Manifest
 from mil_engine.model.checked import Traits, background
+from mil_engine.scoring.shortcut.encoded import EncodedPatches
 
 LENDERS = 16  # a patch borrows from one of this many, whose guesses are nearest to its own
 STRIDE = 7  # through those, so that a few borrowers already take from both sides
@@ -37,22 +38,24 @@ def lenders(guesses: Floats, known: Mask, lending: Ints, turn: int = 0) -> Ints:
 
 
 def _halves(lending: Ints) -> Iterator[Ints]:
-    """One of each two neighbours in the order, so that every half spans the same guesses."""
     rng = np.random.default_rng(len(lending))
-    for _ in range(HALVES):
-        picked = np.arange(0, len(lending), 2) + rng.integers(2, size=(len(lending) + 1) // 2)
-        yield lending[picked[picked < len(lending)]]
+    for _ in range(HALVES // 2):
+        is_first = rng.permutation(len(lending)) % 2 == 0
+        yield from (lending[is_first], lending[~is_first])
 
 
 class Estimate:
-    """The heads on a bag with stand-ins. `run` takes patches by their numbers."""
+    """The heads on a bag with stand-ins. It holds until more patches are encoded."""
 
-    def __init__(self, run: RunRows, guesses: Floats, known: Mask, manifest: Manifest) -> None:
-        self._run, self._guesses, self._known, self._summary = run, guesses, known, manifest.summary
-        self._scale = manifest.calibration.scale
-        self._lending = np.flatnonzero(known)[np.argsort(guesses[known], kind="stable")]
-        self.bag = lenders(guesses, known, self._lending)
-        self.outputs = run(self.bag)
+    def __init__(self, encoded: EncodedPatches, guesses: Floats, manifest: Manifest) -> None:
+        self._encoded, self._guesses, self._known = encoded, guesses, encoded.known
+        self._summary, self._scale = manifest.summary, manifest.calibration.scale
+        lending = np.flatnonzero(encoded.sampled)[np.argsort(guesses[encoded.sampled], kind="stable")]
+        # A patch in a lesion that has been traced is guessed higher than any unknown one, and speaks for none of them.
+        alike = np.searchsorted(guesses[lending], guesses[~self._known].max(), side="right")
+        self._lending = lending[: max(alike, len(lending) // 2)]
+        self.bag = lenders(guesses, self._known, self._lending)
+        self.outputs = encoded.bags()(self.bag)
         self.logits = self.outputs.bag_logits[0]
 
     def _figures(self, outputs: HeadOutputs) -> NDArray[np.float64]:
@@ -63,13 +66,13 @@ class Estimate:
     def _errors(self) -> list[NDArray[np.float64]]:
         """Half the width of a 95% interval: of the logits, the distance and the background."""
         bags = (lenders(self._guesses, self._known, half, turn) for turn, half in enumerate(_halves(self._lending)))
-        changes = [self._figures(self._run(bag)) for bag in bags] - self._figures(self.outputs)
+        changes = [self._figures(outputs) for outputs in map(self._encoded.bags(), bags)] - self._figures(self.outputs)
         errors = WIDENING * np.sqrt(np.mean(changes**2, axis=0) / (1 - self._known.mean()))
         return np.split(errors, len(self.logits) + np.arange(2))
 
     def extreme_logits(self, times: float = 1) -> NDArray[np.float64]:
         """[2 classes, classes]: when each class in turn gains on all the others, and when it loses."""
-        unmet = RARE_PATCHES * np.sqrt(1 / len(self._lending) - 1 / len(self.bag))
+        unmet = RARE_PATCHES * np.sqrt(1 / self._encoded.count - 1 / len(self.bag))
         error = np.hypot(self._errors[0], unmet / self._scale / 2)
         gains = times * error * (2 * np.eye(len(error)) - 1)
         return np.asarray(self.logits + np.r_[gains, -gains])
