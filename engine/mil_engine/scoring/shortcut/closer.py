@@ -12,7 +12,7 @@ from mil_engine.scoring.shortcut.guesses import Guesser
 from mil_engine.scoring.shortcut.lattice import Cells
 
 BESIDE, AROUND = 1, 1.5  # the radii of four neighbours, and of eight
-FEWEST_PEAKS, PEAKS, PEAKS_IN_A_SEARCH = 2, 0.0005, 0.003  # a count, and shares of the slide
+FEWEST_PEAKS, PEAKS, PEAKS_IN_A_SEARCH = 2, 0.005, 0.035  # a count, and shares of the encoded patches
 SUSPECTS = 0.03  # of the slide
 # Beside a suspect's novelty: the weights of its guessed score, and of lying inside the tissue. Edges always look odd.
 GUESS_WEIGHT, INSIDE_WEIGHT = 0.5, 3
@@ -39,7 +39,7 @@ class Chooser:
 
     def follow_peaks(self, share: float = PEAKS) -> None:
         """Until the highest patches have no unseen neighbour, since each may be the rim of a lesion."""
-        encoded, peaks = self._encoded, FEWEST_PEAKS + round(share * len(self._cells))
+        encoded, peaks = self._encoded, FEWEST_PEAKS + round(share * self._encoded.count)
         while encoded.add(self._cells.near(_highest(encoded.logits, encoded.known, peaks), BESIDE)):
             pass
 
