@@ -247,7 +247,6 @@ def test_export_tries_int8_on_the_runs_own_slides_and_goes_on_without_it(lab, tm
     monkeypatch.setattr("mil_export.slides.MOST_FITTED", 1)
     monkeypatch.setattr("mil_export.slides.MOST_HELD_OUT", 2)
     monkeypatch.setattr("mil_export.int8.sample.MOST", 16)
-    monkeypatch.setitem(PROBABILITY_LIMITS, "int8", 1)
     cli("mil-export", lab.checkpoint, "--out", tmp_path / "a.mil")
     assert Bundle.open(tmp_path / "a.mil").manifest.precisions == ["int8", "fp32"]
 

@@ -25,7 +25,6 @@ from mil_train.network.checkpoint import Checkpoint
 
 BAG_SIZES = (1, 2, 3, 255, 256, 257, 1025)
 HEAD_LIMIT = 1e-3
-STEEPEST = 4  # a probability moves by at most the change in its log odds, over this
 WORST = 1e9  # stands for NaN, which JSON cannot hold
 
 
@@ -83,13 +82,14 @@ def check_slides(
     slides: CheckedSlides,
     options: SlideOptions,
     runtime: Runtime,
-    as_if_unsure: bool = False,
+    with_odds: bool = False,
 ) -> list[Check]:
     """Score `slides` as `mil-infer` would, in `precision` and in fp32. Raises `BackendError` if nothing runs it.
 
-    A model is sure of its training slides, which hides any error. `as_if_unsure` counts it as at the threshold.
+    A model is sure of its training slides, which hides errors in a probability. So `with_odds` holds the log odds too,
+    to the narrowest that the band of review around a threshold gets: a label that they change is then flagged.
     """
-    calibration, probability_errors, score_errors = bundle.manifest.calibration, [], []
+    calibration, probability_errors, odds_errors, score_errors = bundle.manifest.calibration, [], [], []
     with ExitStack() as stack:
         backends = [
             stack.enter_context(closing(start_backend(bundle, replace(runtime, precision=each))))
@@ -110,14 +110,15 @@ def check_slides(
                 raise InputError(f"{source.path}: {error}") from error
             reduced, exact = outputs
             difference = calibration.probabilities(reduced.bag_logits) - calibration.probabilities(exact.bag_logits)
-            at_threshold = calibration.scale * np.ptp(reduced.bag_logits - exact.bag_logits) / STEEPEST
-            probability_errors.append(at_threshold if as_if_unsure else np.abs(difference).max())
+            probability_errors.append(np.abs(difference).max())
+            odds_errors.append(calibration.scale * np.ptp(reduced.bag_logits - exact.bag_logits))
             score_errors.append(np.abs(reduced.patch_scores - exact.patch_scores).mean())
     where, limit = (
         f"{precision} on {backends[0].name} against fp32 on {len(slides.sources)} slides",
         PROBABILITY_LIMITS[precision],
     )
-    return [
+    checks = [
         check(f"{where}, worst probability", np.max(probability_errors), limit),
         check(f"{where}, worst slide's mean patch score error", np.max(score_errors), limit),
     ]
+    return checks + [check(f"{where}, worst log odds", np.max(odds_errors), 2 * calibration.margin)] * with_odds

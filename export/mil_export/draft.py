@@ -90,7 +90,7 @@ class Draft:
     def try_int8_on_cpu(self, slides: CheckedSlides, options: SlideOptions) -> None:
         """Make it the CPU's default if it passes there. If not, it is dropped unless it was asked for."""
         try:
-            checks = check_slides(self.bundle(), "int8", slides, options, Runtime(INT8_BACKEND), as_if_unsure=True)
+            checks = check_slides(self.bundle(), "int8", slides, options, Runtime(INT8_BACKEND), with_odds=True)
             failed = failure(checks)
         except BackendError as error:
             failed = str(error)
