@@ -29,7 +29,7 @@ def check(monkeypatch, tmp_path):
     monkeypatch.setattr(backends, "GPU_BACKENDS", ["cuda"])
     monkeypatch.setattr(backends, "LARGE_BAG", 2000)
     monkeypatch.setattr(backends, "encoder_rate", lambda encoder, patches: 1.0)
-    monkeypatch.setattr(Report, "time", lambda self, stage, what, work: work() and 1 / len(stage))
+    monkeypatch.setattr(Report, "time", lambda self, stage, what, work: (work(), 1 / len(stage))[1])
     monkeypatch.setattr("mil_engine.backends.gpu.nvjpeg.NvJpeg", lambda _: HostDecoder(lenient_above=0))
     return run
 

@@ -290,7 +290,8 @@ def test_mil_bench_reports_each_figure(lab, tmp_path):
     done = cli(
         "mil-bench", lab.slide(13), "--model", lab.bundle, "--out", tmp_path, "--backend", "onnxruntime", "--repeats", 2
     )
-    (row,) = json.loads((tmp_path / "bench.json").read_text())["results"]
+    row, whole = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert (row["mode"], whole["mode"]) == ("screened", "exhaustive")
     assert row["patches_per_s"] == pytest.approx(row["patches"] / row["p50_s"])
     assert row["probabilities"]["tumor"] > 0.5
     assert (

@@ -41,7 +41,8 @@ head (float[n, {width}] features) => (float[1, 2] bag_logits, float[n, 1] patch_
     evidence = Gemm (features, direction, offset)
     patch_scores = Sigmoid (evidence)
     row = Transpose (evidence)
-    weights = Softmax <axis = 1> (row)
+    tempered = Mul (row, mildness)
+    weights = Softmax <axis = 1> (tempered)
     attention = ReduceMean <axes = [0], keepdims = 0> (weights)
     pooled = MatMul (weights, evidence)
     bag_logits = MatMul (pooled, classes)
@@ -66,7 +67,13 @@ def write_bundle(folder):
     features = OrtEncoder(folder / encoder_file("fp32")).encode(patches_of(probes))
     direction = 0.5 / (WIDTH * features.std(axis=0)[:, None] + 1)
     offset, classes = -3 - features.mean(axis=0) @ direction, np.array([[0, 0.5]], np.float32)
-    _save(folder / HEAD, HEAD_GRAPH.format(width=WIDTH), direction=direction, offset=offset, classes=classes)
+    weights = {
+        "direction": direction,
+        "offset": offset,
+        "classes": classes,
+        "mildness": np.full((1, 1), 0.25, np.float32),
+    }
+    _save(folder / HEAD, HEAD_GRAPH.format(width=WIDTH), **weights)
     logits = OrtHeads(folder / HEAD).run(features).bag_logits
     np.savez(folder / PROBES, patches=probes, features=features, bag_logits=logits)
     manifest = Manifest(

@@ -79,6 +79,7 @@ class GpuHeads:
         def taken(rows: Ints) -> DeviceArray:
             bag = self._input.array(stream, (len(rows), table.shape[1]))
             self._launch(self._take, (bag, uploaded(), self._rows.fill(rows.astype(np.int32), stream)), *bag.shape)
+            self.device.await_stream(stream)  # the outputs' buffers may have to grow next
             return bag
 
         return lambda rows: self._if_room(len(rows), lambda: taken(rows)) or self._on_cpu().run(table[rows])
