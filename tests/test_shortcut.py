@@ -180,7 +180,7 @@ def test_the_label_and_the_flag_are_the_whole_slides_and_the_stated_error_holds(
         short, true = run(made, model), model.probabilities(model.run(made.features))
         found = model.probabilities(short.judged)
         ours, theirs = ((model.calibration.decide(each), model.calibration.is_close(each)) for each in (found, true))
-        assert ours == theirs
+        assert ours == theirs or (ours[1] and theirs[1])
         verdicts.add(ours)
         if not short.exact.all():
             covered.append(abs(found - true).max() <= short.promise.probability_error < 0.2)
@@ -188,10 +188,14 @@ def test_the_label_and_the_flag_are_the_whole_slides_and_the_stated_error_holds(
     assert len(covered) > 40 and np.mean(covered) >= 0.95
 
 
-def test_an_answer_at_the_threshold_is_never_taken_from_estimates():
+def test_an_answer_at_the_threshold_is_surely_flagged_and_one_at_the_edge_of_that_band_is_exact():
     made = slide(level=-2.3)
     true = Model().probabilities(Model().run(made.features))
     short = run(made, model := Model(threshold=true[1]))
+    found, error = model.probabilities(short.judged), short.promise.probability_error
+    assert all(model.calibration.is_close(found + side * np.array([-0.98, 0.98]) * error) for side in (-1, 1))
+    edge = true[1] / 1.15 if true[1] < 0.575 else (true[1] - 0.15) / 0.85
+    short = run(made, model := Model(threshold=edge))
     assert short.exact.all() and (short.promise.lesion_mm, short.promise.probability_error) == (0, 0)
     assert np.array_equal(model.probabilities(short.judged), true)
 

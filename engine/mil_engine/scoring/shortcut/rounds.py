@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -132,17 +133,23 @@ class Shortcut:
         return True
 
     def _is_settled(self, estimate: Estimate) -> bool:
-        """Whether the label, the doubts about the threshold and the review flag hold across the stated error."""
-        manifest, calibration = self._manifest, self._manifest.calibration
-        verdict = label, doubts = self._verdict(estimate.logits)
+        """Whether the label and the review flag hold across the stated error.
+
+        Where the whole error lies near the threshold, the answer is that a person must look, whichever the label.
+        """
+        manifest, calibration, label = self._manifest, self._manifest.calibration, self._label(estimate.logits)
+        extremes = calibration.probabilities(estimate.extreme_logits())
+        if all(map(calibration.is_close, extremes)):
+            return True
         safety = 1 if calibration.is_close(calibration.probabilities(estimate.logits)) else LABEL_SAFETY
-        if any(self._verdict(logits) != verdict for logits in estimate.extreme_logits()):
-            return False
         if any(self._label(logits) != label for logits in estimate.extreme_logits(safety)):
             return False
-        extremes = estimate.extreme_traits(self._slide.stain_depth)
-        is_unlike = {bool(unlikeness(traits, manifest.summary, manifest.checked)) for traits in extremes}
-        return self._slide.has_doubts or bool(doubts) or len(is_unlike) == 1
+        flags = {
+            self._slide.has_doubts
+            or bool(calibration.doubts(each) or unlikeness(traits, manifest.summary, manifest.checked))
+            for each, traits in product(extremes, estimate.extreme_traits(self._slide.stain_depth))
+        }
+        return len(flags) == 1
 
     def _shortened(self, estimate: Estimate, searched: bool) -> Shortened:
         judged, known, probabilities = estimate.outputs, self._encoded.known, self._manifest.calibration.probabilities
