@@ -12,6 +12,7 @@ from scipy import ndimage
 
 from helpers import cli, edited_bundle, read_csv
 from mil_engine import Scorer
+from mil_engine.backends.base import HeadOutputs
 from mil_engine.inputs.discover import find_slides
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.task import Calibration, Task
@@ -77,6 +78,14 @@ def test_the_sizes_and_thresholds_are_in_the_result_and_a_table_that_excel_reads
     (row,) = read_csv(tmp_path / "results.csv")
     assert (row["slide_id"], row["threshold"], row["rule_in_threshold"]) == ("Zoë", "0.5", "")
     assert (float(row["area_mm2"]), float(row["largest_region_mm"])) == (result.area_mm2, result.largest_region_mm)
+
+
+def test_a_region_of_guesses_alone_is_no_finding_and_a_peak_is_an_encoded_patch():
+    scores, exact = np.zeros((20, 1), np.float32), np.arange(20) == 3
+    scores[[2, 3, 15], 0] = 0.9, 0.7, 0.8
+    layout, task = Layout(np.arange(20)[:, None] * [100, 0], 100, 1), Task(classes=["a", "b"], has_negative=True)
+    (region,) = Evidence(task, HeadOutputs(None, scores, scores[:, 0], None), layout, None, exact).regions["b"]
+    assert (region.rows.tolist(), region.peak) == ([2, 3], 3)
 
 
 def test_a_negative_slide_and_a_subtype_get_no_size(lab, tmp_path):

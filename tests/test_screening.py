@@ -45,8 +45,8 @@ def test_a_slide_gets_the_exhaustive_answer_and_sizes_from_a_part_of_its_patches
     slide, table = folder / f"{label}.svs", tmp_path / label / "patches.csv"
     fast, rows = infer(slide), read_csv(table)
     tiles = json.loads(table.with_suffix(".geojson").read_text())["features"][: len(rows)]
-    assert "No round lesion of 0.55 mm" in fast["screening"]
-    assert "No round lesion of 0.55 mm" in table.with_name("report.html").read_text()
+    assert "a round lesion of 0.55 mm" in fast["screening"]
+    assert "a round lesion of 0.55 mm" in table.with_name("report.html").read_text()
     whole, truth = infer(slide, "--exhaustive"), read_csv(table)
     assert fast["label"] == whole["label"] == label
     assert (fast["promise_mm"], whole["promise_mm"], whole["probability_error"]) == (0.55, 0, 0)
@@ -74,15 +74,21 @@ def test_a_lesion_of_the_promised_width_that_no_coarse_level_shows_is_found(infe
     assert result["promise_mm"] == 0.55  # so it was not encoded whole
 
 
-def test_a_stored_result_stands_while_it_promises_as_much_as_is_asked(folder, infer):
+def test_a_stored_result_stands_while_it_promises_as_much_as_is_asked(folder, infer, tmp_path):
     slide = folder / "normal.svs"
     wide, usual = infer(slide, "--lesion-mm", 0.56), infer(slide)
     assert (wide["promise_mm"], usual["promise_mm"]) == (0.56, 0.55)
     assert infer(slide, "--lesion-mm", 2) == usual
     whole = infer(slide, "--exhaustive")
     assert infer(slide) == whole != usual
-    with pytest.raises(UsageError, match="above 0"):
-        Runtime(lesion_mm=float("nan"))
+    assert infer(slide, "--redo")["probabilities"] == usual["probabilities"]
+    (kept,) = tmp_path.glob("normal/earlier/*/result.json")
+    assert json.loads(kept.read_text()) == whole
+    (row,) = read_csv(tmp_path / "results.csv")
+    assert (row["promise_mm"], float(row["probability_error"])) == ("0.55", usual["probability_error"])
+    for width in (float("nan"), 0, 550):
+        with pytest.raises(UsageError, match="in millimetres"):
+            Runtime(lesion_mm=width)
 
 
 def test_a_small_slide_is_encoded_whole(lab, infer):

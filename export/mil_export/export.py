@@ -92,8 +92,10 @@ def _slides(model: Path, checkpoint: Checkpoint, options: ExportOptions) -> Expo
     may_add = options.precision is None and options.int8
     recipe = checkpoint.about.recipe
     wants_int8 = is_asked or (may_add and recipe is not None and recipe.encoder in INT8_BY_DEFAULT)
-    if (options.calibrate and not wants_int8) or (is_asked and not options.int8):
-        raise UsageError("--calibrate is for int8; leave it out, or give --precision int8 and not --no-int8")
+    if is_asked and not options.int8:
+        raise UsageError("--precision int8 and --no-int8 contradict each other; leave one out")
+    if options.calibrate and not wants_int8:
+        raise UsageError("--calibrate is for int8; leave it out, or ask for int8 with --precision int8")
     return choose_slides(
         model, options.calibrate, options.check_slides, wants_int8, is_asked or bool(options.calibrate)
     )

@@ -1,6 +1,5 @@
 """The interface that every runtime fits, on the CPU or on a GPU."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -21,6 +20,7 @@ Progress = Callable[[int, int], None]
 """Called with (patches done, patches in all)."""
 
 ENCODER_INPUT, ENCODER_OUTPUT = "patches", "features"
+WIDEST_LESION_MM = 20  # more is taken for micrometres
 HEAD_INPUT, HEAD_OUTPUTS = "features", ("bag_logits", "patch_scores", "attention")
 
 
@@ -107,8 +107,10 @@ class Runtime:
     """No round lesion this wide may lie between the encoded patches. None takes what suits the model's task."""
 
     def __post_init__(self) -> None:
-        if self.lesion_mm is not None and not 0 < self.lesion_mm < math.inf:
-            raise UsageError(f"--lesion-mm is a width in millimetres above 0, not {self.lesion_mm}")
+        if self.lesion_mm is not None and not 0 < self.lesion_mm <= WIDEST_LESION_MM:
+            raise UsageError(
+                f"--lesion-mm is a width in millimetres, above 0 and up to {WIDEST_LESION_MM}, not {self.lesion_mm}"
+            )
 
 
 @dataclass(frozen=True)

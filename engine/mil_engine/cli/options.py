@@ -174,7 +174,7 @@ runtime_options = group(
     (
         ["--lesion-mm"],
         {
-            "type": Positive(),
+            "type": float,
             "metavar": "MM",
             "help": "No round lesion this wide lies between encoded patches. Default: 0.55, or 1.1 for subtyping.",
         },

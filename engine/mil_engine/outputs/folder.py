@@ -57,8 +57,13 @@ def _clear_staging(folder: Path) -> None:
             stale.unlink()
 
 
+def _supersedes(result: Result, earlier: Result) -> bool:
+    is_alike = (earlier.model_hash, earlier.mpp) == (result.model_hash, result.mpp)
+    return is_alike and not result.promises_less_than(earlier)
+
+
 def _set_aside(folder: Path, earlier: Result) -> None:
-    """Keep another model's answer, or one at another scale, in `earlier/`."""
+    """Keep another model's answer, one at another scale, or one from more patches, in `earlier/`."""
     kept = folder / "earlier" / f"{earlier.model_hash[:12]}-{digest(earlier.mpp)[:4]}"
     kept.mkdir(parents=True, exist_ok=True)
     for name in (*OUTPUTS, RESULT_FILE):
@@ -135,8 +140,7 @@ class Output:
         asked = {OME_TIFF, DICOM} - self._unwanted(reading)
         wants_more = not all((self.folder / entry.slide_id / name).exists() for name in asked)
         is_same = (earlier.model_hash, earlier.input_hash) == (now.model_hash, now.input_hash)
-        promises_less = (earlier.promise_mm or 0) > (now.promise_mm or 0)
-        return earlier if is_same and not (wants_more or promises_less) else None
+        return earlier if is_same and not (wants_more or earlier.promises_less_than(now)) else None
 
     def _files(self, reading: Reading, result: Result, evidence: Evidence) -> dict[str, bytes]:
         shown, unwanted = Shown(result, evidence, reading.source.series), self._unwanted(reading)
@@ -171,7 +175,7 @@ class Output:
                     write_bytes(staging / name, content)
             result = result.model_copy(update={"seconds": seconds.with_total()})
             write_text(staging / RESULT_FILE, result.model_dump_json(indent=1))
-            if earlier and earlier.label and (earlier.model_hash, earlier.mpp) != (result.model_hash, result.mpp):
+            if earlier and earlier.label and not _supersedes(result, earlier):
                 _set_aside(folder, earlier)
             for name in OUTPUTS:
                 if name in files:

@@ -21,6 +21,7 @@ TABLE = "results.csv"
 FIRST_COLUMNS = ["slide_id", "status", "label"]
 LAST_COLUMNS = ["needs_review", "patches", "seconds", "message", "model_hash", "source", "scored_at"]
 LAST_COLUMNS += ["threshold", "rule_in_threshold", "area_mm2", "largest_region_mm"]
+LAST_COLUMNS += ["patches_encoded", "promise_mm", "probability_error"]
 
 
 class ResultsTable:
@@ -87,6 +88,7 @@ class ResultsTable:
                     *(result.message or "; ".join(result.quality.reasons), result.model_hash[:12]),
                     *(result.source, result.scored_at, result.threshold, result.rule_in_threshold),
                     *(result.area_mm2, result.largest_region_mm),
+                    *(result.patches_encoded, result.promise_mm, result.probability_error),
                 ]
                 for result in results
             ]

@@ -108,6 +108,9 @@ class Result(Record):
         sure = f", needs review below {self.rule_in_threshold:.3g}" if self.rule_in_threshold else ""
         return f"{name} from {self.threshold:.3g}{sure}"
 
+    def promises_less_than(self, other: "Result") -> bool:
+        return (self.promise_mm or 0) > (other.promise_mm or 0)
+
     def likeliest(self, scored: Sequence[str]) -> str:
         """Among the classes that have a patch score: the label or, for a negative slide, the likeliest other."""
         return max(scored, key=lambda name: (name == self.label, self.probabilities[name]))
@@ -150,12 +153,15 @@ class Result(Record):
         if self.label is None:
             return f"{self.slide_id}: {self.status.replace('_', ' ')}: {self.message}"
         review = f", needs review: {'; '.join(self.quality.reasons)}" if self.quality.needs_review else ""
-        promise = f", with no gap of {self.promise_mm:g} mm" if self.promise_mm else ""
-        encoded = f" ({self.patches_encoded} encoded{promise})" if self.patches_encoded < self.patches else ""
-        error = f" ± {self.probability_error:.3f}" if self.probability_error else ""
+        encoded = ""
+        if self.promise_mm:
+            encoded = (
+                f" ({self.patches_encoded} encoded: too close for a {self.promise_mm:g} mm lesion to fit between, "
+                f"and p is within {self.probability_error:.3f} of that from all)"
+            )
         note = f", {self.scan_note}" if self.scan_note else ""
         thresholds = f"; {self.thresholds}" if self.thresholds else ""
         return (
-            f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}{error}{thresholds}), "
+            f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}{thresholds}), "
             f"{self.patches} patches{encoded}, {self.seconds.get('total', 0):.1f} s{note}{review}"
         )

@@ -26,9 +26,11 @@ class Promise:
     def in_words(self) -> str:
         if not self.lesion_mm:
             return self.whole_because and f"It was encoded whole, since {self.whole_because}."
-        search = " Smaller ones could change this answer, so they were searched for too." * self.searched
+        search = (
+            " A smaller one could change this answer, so more patches were searched, though not all." * self.searched
+        )
         return (
-            f"No round lesion of {self.lesion_mm:g} mm lies between the encoded patches.{search} "
-            f"Unless a smaller one lies unseen, the probabilities are within {self.probability_error:.3f} of those of "
-            "all patches, with 95% confidence."
+            f"The encoded patches lie too close for a round lesion of {self.lesion_mm:g} mm or more to fit between."
+            f"{search} Unless a smaller one lies unseen, the probabilities are within {self.probability_error:.3f} of "
+            "those of all patches, with 95% confidence."
         )
