@@ -170,7 +170,7 @@ def main():
     shares = ", ".join(f"{np.divide(*sampled(work)[1:]):.0%} of {name}" for name, work in controls.items())
     print(f"{cores()} threads on {cpu_name()}. Under the GIL: {shares}\n")
     print("| Mode | Patches | Encoded | CPU µs a patch | JPEG decoding | Under the GIL |\n|---|---|---|---|---|---|")
-    with Scorer(given.model, Runtime(device="cpu")) as cpu:
+    with Scorer(given.model, Runtime(precision="fp32", device="cpu")) as cpu:
         for exhaustive in (True, False):
             with null_scorer(driver, cpu.backend, exhaustive) as runtime, Scorer(given.model, runtime) as scorer:
                 row = measure(driver, scorer, exhaustive, given.slide, given.passes)
