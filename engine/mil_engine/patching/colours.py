@@ -53,7 +53,7 @@ def tinted_glass(picture: Pixels) -> Floats | None:
     even = scanned & (steps <= 8) & (pixels >= np.maximum(top - 12, DIMMEST_GLASS)).all(axis=2)
     wide = np.pad(even, EVEN_PX // 2, "edge")  # unlike pale tissue
     for axis in (0, 1):
-        wide = sliding_window_view(wide, EVEN_PX, axis).all(axis=2)
+        wide = np.asarray(sliding_window_view(wide, EVEN_PX, axis).all(axis=2))
     colour = _flat_colour(picture[:-1, :-1][wide], max(0.05 * scanned.size, 0.5 * even.sum()))
     return colour if colour is not None and np.ptp(colour) <= MOST_TINT else None
 
