@@ -29,7 +29,7 @@ def main(folder):
         "mil-train croco --slides slides --labels labels.csv --annotations annotations"
         " --encoder resnet18 --patch-um 96 --patch-px 96 --out run",
     )
-    run(folder, f"mil-export run/model.pt --note '{NOTE}'")
+    run(folder, f"mil-export run/model.pt --no-int8 --note '{NOTE}'")
     run(folder, "mil-infer unseen.svs")
     print("\nThat encoded only a part of the patches. To compare, the next command encodes them all.")
     run(folder, "mil-infer unseen.svs --exhaustive --out exhaustive")
