@@ -71,11 +71,7 @@ class Model:
         def answer(judged, shown, exact, promise):
             label, named, quality = judge(judged, manifest, section.doubts, section.stain_depth, None, 0)
             probabilities, scores = np.array([*named.values()]), shown.patch_scores[:, drawn]
-            sizes = (
-                extent([each for each in find_regions(layout, scores, exact) if exact[each.peak]])
-                if task.has_negative and label in task.scored
-                else {}
-            )
+            sizes = extent(find_regions(layout, scores, exact)) if task.has_negative and label in task.scored else {}
             is_near = manifest.calibration.is_close(probabilities)
             return Answer(label, probabilities, quality.needs_review, is_near, scores, exact, promise, sizes)
 

@@ -34,7 +34,7 @@ from mil_train.training.device import training_device
 
 log = logging.getLogger(__name__)
 
-INT8_BY_DEFAULT = ("resnet18", "resnet50")  # a transformer takes far longer to fit, and gains less
+INT8_BY_DEFAULT = ("resnet18", "resnet50")  # others get it only when it is asked for
 REPORT = "Please report this, with your versions of torch and onnxruntime."
 
 

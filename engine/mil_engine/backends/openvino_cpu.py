@@ -40,8 +40,9 @@ def _core() -> openvino.Core:
 class OpenVinoEncoder(HostEncoder):
     """One stream per core. 16-bit types are a compile option on the fp32 graph; int8 comes from a Q/DQ graph."""
 
-    def __init__(self, model: Path, precision: Precision, batch_size: int = 2) -> None:
-        self.batch_size = batch_size
+    batch_size = 2
+
+    def __init__(self, model: Path, precision: Precision) -> None:
         settings = {
             "PERFORMANCE_HINT": "THROUGHPUT",
             "NUM_STREAMS": cores(),

@@ -32,6 +32,11 @@ def require_fit(bag: Bag, manifest: Manifest) -> list[str]:
     return []
 
 
+def require_finite(*outputs: Floats) -> None:
+    if not all(np.isfinite(values).all() for values in outputs):
+        raise BackendError("the model gave NaN or infinity; try --precision fp32")
+
+
 def judge(
     heads: HeadOutputs,
     manifest: Manifest,
@@ -41,8 +46,7 @@ def judge(
     damaged: int,
 ) -> tuple[str, dict[str, float], Quality]:
     """The label, the probabilities and the quality."""
-    if not all(np.isfinite(values).all() for values in vars(heads).values()):
-        raise BackendError("the model gave NaN or infinity; try --precision fp32")
+    require_finite(*vars(heads).values())
     calibration, summary, classes = manifest.calibration, manifest.summary, manifest.task.classes
     probabilities = calibration.probabilities(heads.bag_logits[0])
     traits = Traits.of(heads.patch_scores, stain_depth, summary.distance(heads.feature_mean))

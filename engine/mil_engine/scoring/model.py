@@ -48,11 +48,10 @@ class Evidence:
 
     @cached_property
     def regions(self) -> dict[str, list[Region]]:
-        """For each scored class. One that is made of guesses alone is no finding."""
+        """For each scored class."""
         assert self.layout
-        exact = self.exact
         return {
-            name: [region for region in find_regions(self.layout, scores, exact) if exact[region.peak]]
+            name: find_regions(self.layout, scores, self.exact)
             for name, scores in zip(self.task.scored, self.heads.patch_scores.T, strict=True)
         }
 

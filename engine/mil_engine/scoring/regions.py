@@ -87,9 +87,10 @@ def _length(cells: Ints) -> float:
 
 
 def find_regions(layout: Layout, scores: Floats, exact: Mask | bool = True) -> list[Region]:
-    """Every hot patch is in one. Those that count come first, then the longest, then the hottest.
+    """The regions of the hot patches. Those that count come first, then the longest, then the hottest.
 
-    Patches that overlap, or lie off a grid, go by their nearest cell. A peak is an `exact` patch, if there is one.
+    Patches that overlap, or lie off a grid, go by their nearest cell. Each peak is an `exact` patch, since a
+    region of guesses alone is no finding.
     """
     if not (scores >= HOT).any():
         return []
@@ -97,7 +98,8 @@ def find_regions(layout: Layout, scores: Floats, exact: Mask | bool = True) -> l
     _, firsts, cell_of = np.unique(places @ [1, places[:, 0].max() + 1], return_index=True, return_inverse=True)
     cells, best = places[firsts], np.zeros(len(firsts), scores.dtype)
     np.maximum.at(best, cell_of, scores)
-    around, for_peaks = _around(cells), scores.astype(np.float64) + exact
+    around, is_exact = _around(cells), np.broadcast_to(exact, len(scores))
+    for_peaks = scores.astype(np.float64) + is_exact
     lesions = _lesions(best, around)
     scattered = (best >= HOT) & ~lesions
     region_of = np.where(lesions, _parts(lesions, around), _parts(scattered, around))[cell_of]
@@ -112,7 +114,7 @@ def find_regions(layout: Layout, scores: Floats, exact: Mask | bool = True) -> l
         counts = bool(lesions[cell_of[peak]] or not has_lesion)
         region = Region(those, peak, counts, mm and round(count * mm**2, 5), mm and round(length * mm, 4))
         ranked.append(((counts, length, count, scores[peak]), region))
-    return [region for _, region in sorted(ranked, key=lambda each: each[0], reverse=True)]
+    return [region for _, region in sorted(ranked, key=lambda each: each[0], reverse=True) if is_exact[region.peak]]
 
 
 def extent(regions: Sequence[Region]) -> dict[str, float]:

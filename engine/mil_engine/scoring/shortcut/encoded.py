@@ -6,9 +6,9 @@ import numpy as np
 
 from mil_engine.backends.base import Heads, RunRows
 from mil_engine.core.arrays import Floats, Ints, Mask
-from mil_engine.core.errors import BackendError
 from mil_engine.model.bundle import Manifest
 from mil_engine.model.checked import log_odds, scores_of
+from mil_engine.scoring.judge import require_finite
 
 FEW = 4
 
@@ -39,8 +39,7 @@ class EncodedPatches:
         places = np.arange(self.count, self.count + len(rows))
         self._table[places] = features = self._encode(rows)
         scores = self.heads.run(features).patch_scores
-        if not np.isfinite(scores).all():
-            raise BackendError("the model gave NaN or infinity; try --precision fp32")
+        require_finite(scores)
         self._places[rows], self.known[rows], self.logits[rows] = places, True, log_odds(scores)
         self.sampled[rows] = sampled
         return True
@@ -50,7 +49,7 @@ class EncodedPatches:
         few = np.flatnonzero(self.known)[:: self.count // FEW]
         return np.allclose(scores_of(self.logits[few]), self.heads.run(self.features(few)).patch_scores, 0.02, 1e-5)
 
-    def features(self, rows: Ints | Mask) -> Floats:
+    def features(self, rows: Ints) -> Floats:
         return np.asarray(self._table[self._places[rows]])
 
     def bags(self, made_up: Floats | None = None) -> RunRows:
