@@ -86,6 +86,8 @@ def test_a_stored_result_stands_while_it_promises_as_much_as_is_asked(folder, in
     assert json.loads(kept.read_text()) == whole
     (row,) = read_csv(tmp_path / "results.csv")
     assert (row["promise_mm"], float(row["probability_error"])) == ("0.55", usual["probability_error"])
+    infer(slide, "--redo", "--lesion-mm", 0.56)
+    assert json.loads(kept.read_text()) == whole and len([*tmp_path.glob("normal/earlier/*")]) == 2
     for width in (float("nan"), 0, 550):
         with pytest.raises(UsageError, match="in millimetres"):
             Runtime(lesion_mm=width)

@@ -64,7 +64,8 @@ def _supersedes(result: Result, earlier: Result) -> bool:
 
 def _set_aside(folder: Path, earlier: Result) -> None:
     """Keep another model's answer, one at another scale, or one from more patches, in `earlier/`."""
-    kept = folder / "earlier" / f"{earlier.model_hash[:12]}-{digest(earlier.mpp)[:4]}"
+    how = digest(earlier.mpp, earlier.promise_mm) if earlier.promise_mm else digest(earlier.mpp)
+    kept = folder / "earlier" / f"{earlier.model_hash[:12]}-{how[:4]}"
     kept.mkdir(parents=True, exist_ok=True)
     for name in (*OUTPUTS, RESULT_FILE):
         if (folder / name).exists():
