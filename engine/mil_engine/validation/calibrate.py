@@ -76,9 +76,17 @@ def _allowing_for_smaller_lesions(calibration: Calibration, logits: Floats | Dou
 
 
 def calibrate(
-    logits: Floats | Doubles, labels: Ints, task: Task, point: OperatingPoint | None, allow_for_few: bool = True
+    logits: Floats | Doubles,
+    labels: Ints,
+    task: Task,
+    point: OperatingPoint | None,
+    allow_for_few: bool = True,
+    patients: Ints | None = None,
 ) -> Calibration:
-    """A temperature and a bias per class, by maximum likelihood. `labels` holds every class."""
+    """A temperature and a bias per class, by maximum likelihood. `labels` holds every class.
+
+    `patients` numbers each slide's patient, for the targets of `point`.
+    """
     centre = logits.mean(0, dtype=np.float64)
 
     def loss(values: Doubles) -> float:
@@ -94,6 +102,6 @@ def calibrate(
         slides=len(labels) if np.bincount(labels).min() >= MIN_SLIDES else 0,
     )
     if point:
-        return point.placed(calibration, calibration.probabilities(logits), labels)
+        return point.placed(calibration, calibration.probabilities(logits), labels, patients)
     few = allow_for_few and task.has_negative and 1 < np.count_nonzero(labels) < MIN_SLIDES
     return _allowing_for_smaller_lesions(calibration, logits, labels) if few else calibration

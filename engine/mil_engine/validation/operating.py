@@ -19,9 +19,16 @@ CHOICES = ((0.5, 0.5), (0.4, 0.6), (0.3, 0.7), (0.2, 0.8), (0.1, 0.9), (0.05, 0.
 ROUNDING = 1e-9
 
 
-def _edge(ranked: Doubles, target: float) -> float:
-    """A new slide falls before the k-th of n held-out ones k times in n + 1."""
-    return float(ranked[math.floor((1 - target) * (len(ranked) + 1) + ROUNDING) - 1])
+def _edge(scores: Doubles, patients: Ints, target: float) -> float:
+    """The highest of `scores` that a new patient's slide reaches with a chance of `target`.
+
+    A new patient falls below the k-th of n held-out ones k times in n + 1. So each patient weighs 1, shared among their
+    slides, and the new one is taken to lie below them all. That holds however alike a patient's slides are.
+    """
+    ranks = np.argsort(scores)
+    weights = 1 / np.bincount(patients)[patients[ranks]]
+    below = 1 + weights.cumsum() - weights
+    return float(scores[ranks][below <= (1 - target) * (len(set(patients)) + 1) + ROUNDING][-1])
 
 
 class OperatingPoint(Record):
@@ -74,14 +81,20 @@ class OperatingPoint(Record):
                     f"label more, or ask for at most {most:g}"
                 )
 
-    def placed(self, calibration: Calibration, probabilities: Doubles, labels: Ints) -> Calibration:
-        """With the thresholds that these held-out slides give. Where the two would cross, one meets both targets."""
-        self._require(int((labels > 0).sum()), int((labels == 0).sum()))
+    def placed(
+        self, calibration: Calibration, probabilities: Doubles, labels: Ints, patients: Ints | None = None
+    ) -> Calibration:
+        """With the thresholds that these held-out slides give. Where the two would cross, one meets both targets.
+
+        `patients` numbers each slide's patient. Without it, each slide is of another.
+        """
+        patients, is_positive = np.arange(len(labels)) if patients is None else patients, labels > 0
+        self._require(len(set(patients[is_positive])), len(set(patients[~is_positive])))
         chances, low, high = 1 - probabilities[:, 0], self.rule_out, self.rule_in
         if self.target_sensitivity:
-            low = _edge(np.sort(chances[labels > 0]), self.target_sensitivity)
+            low = _edge(chances[is_positive], patients[is_positive], self.target_sensitivity)
         if self.target_specificity:
-            high = math.nextafter(_edge(np.sort(chances[labels == 0])[::-1], self.target_specificity), 2)
+            high = math.nextafter(-_edge(-chances[~is_positive], patients[~is_positive], self.target_specificity), 2)
         if low is None:
             low = min(0.5, high or 1)
         elif high and high < low and not self.rule_out:

@@ -23,6 +23,7 @@ from mil_engine.model.checked import Checked, background
 from mil_engine.model.task import Task
 from mil_engine.validation.calibrate import calibrate, spread, weigh_votes
 from mil_engine.validation.operating import OperatingPoint
+from mil_engine.validation.predictions import patient_numbers
 from mil_train.cohort.splits import Division, divide, why_few_held_out
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config
@@ -203,7 +204,8 @@ def _assembled(prepared: _Preparation, trained: Sequence[_Member]) -> Fitted:
         blend.weights.copy_(torch.from_numpy(weights))
         logits, reach = (weights * votes).sum(1), spread(weights * votes)
         influence = dict(zip(priors, (reach / reach.sum()).tolist(), strict=True))
-    calibration = calibrate(logits, labels, task, OperatingPoint.model_validate(config, from_attributes=True))
+    point = OperatingPoint.model_validate(config, from_attributes=True)
+    calibration = calibrate(logits, labels, task, point, patients=patient_numbers(judged))
     about = Description(
         method=config.method,
         backbone=config.backbone,
