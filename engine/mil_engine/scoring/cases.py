@@ -29,6 +29,49 @@ def case_probabilities(slides: NDArray[np.float64], task: Task) -> NDArray[np.fl
 
 
 @dataclass(frozen=True)
+class SlideAnswer:
+    """What a case's answer takes from each of its slides."""
+
+    slide_id: str
+    label: int
+    probabilities: NDArray[np.float64]
+    threshold: float | None
+    rule_in: float | None
+    needs_review: bool
+
+
+@dataclass(frozen=True)
+class CaseAnswer:
+    label: int | None
+    """None if the slides allow no answer, so that the case is left to a person."""
+    probabilities: NDArray[np.float64]
+    """Empty if no slide was scored."""
+    reasons: list[str]
+    """Why it needs review, if it does."""
+
+
+def decide_case(slides: Sequence[SlideAnswer], unscored: Sequence[str], task: Task) -> CaseAnswer:
+    """The one rule for a case, in `cases.csv` and in the figures by patient. `unscored` names its other slides."""
+    reasons = [f"not scored: {', '.join(unscored)}"] if unscored else []
+    if not slides:
+        return CaseAnswer(None, np.empty(0), reasons)
+    if flagged := [slide.slide_id for slide in slides if slide.needs_review]:
+        reasons.append(f"slides that need review: {', '.join(flagged)}")
+    probabilities = case_probabilities(np.stack([slide.probabilities for slide in slides]), task)
+    if not task.has_negative:
+        likeliest = int(probabilities.argmax())
+        reasons += ["its slides disagree"] * any(slide.label != likeliest for slide in slides)
+        return CaseAnswer(likeliest, probabilities, reasons)
+    if not (positives := [slide for slide in slides if slide.label]):
+        return CaseAnswer(None if unscored else 0, probabilities, reasons)
+    top, chance = min(positives, key=lambda slide: slide.probabilities[0]), 1 - probabilities[0]
+    is_positive = len(slides) == 1 or chance >= (0.5 if top.threshold is None else top.threshold)
+    if not is_positive or (len(slides) > 1 and chance < (top.rule_in or 0)):
+        reasons.append(f"among {len(slides)} slides, that may be chance")
+    return CaseAnswer(top.label if is_positive else None, probabilities, reasons)
+
+
+@dataclass(frozen=True)
 class Case:
     case_id: str
     label: str | None
@@ -43,31 +86,27 @@ class Case:
     probabilities: dict[str, float]
 
 
+def _slide_answer(result: Result, task: Task) -> SlideAnswer:
+    assert result.label is not None
+    label, probabilities = task.classes.index(result.label), np.array([*result.probabilities.values()])
+    return SlideAnswer(
+        result.slide_id, label, probabilities, result.threshold, result.rule_in_threshold, result.quality.needs_review
+    )
+
+
 def judge_case(case_id: str, results: Sequence[Result], missing: Sequence[str], task: Task) -> Case:
     """`missing` names the case's slides that have no result. A result for other classes counts as none."""
     scored = [result for result in results if list(result.probabilities) == task.classes]
     unscored = [*(result.slide_id for result in results if list(result.probabilities) != task.classes), *missing]
     total, labels = len(scored) + len(unscored), [result.label for result in scored]
     slides, left = f"{total} slide{'s' * (total != 1)}", f", {len(unscored)} not scored" * bool(unscored)
-    reasons = [f"not scored: {', '.join(unscored)}"] if unscored else []
+    case = decide_case([_slide_answer(result, task) for result in scored], unscored, task)
     if not scored:
-        return Case(case_id, None, f"0 of {slides} scored", reasons, scored, unscored, {})
-    if flagged := [result.slide_id for result in scored if result.quality.needs_review]:
-        reasons.append(f"slides that need review: {', '.join(flagged)}")
-    probabilities = case_probabilities(np.array([[*result.probabilities.values()] for result in scored]), task)
-    label: str | None
-    if not task.has_negative:
-        label = task.classes[probabilities.argmax()]
-        answer = f"{labels.count(label)} of {slides} {label}"
-        reasons += ["its slides disagree"] * (labels.count(label) < len(labels))
+        return Case(case_id, None, f"0 of {slides} scored", case.reasons, scored, unscored, {})
+    label = None if case.label is None else task.classes[case.label]
+    if task.has_negative:
+        answer = f"{len(labels) - labels.count(task.classes[0])} of {slides} positive"
     else:
-        positives = [result for result in scored if result.label != task.classes[0]]
-        answer, label = f"{len(positives)} of {slides} positive", None if unscored or positives else task.classes[0]
-        if positives:
-            top, chance = min(positives, key=lambda each: each.probabilities[task.classes[0]]), 1 - probabilities[0]
-            if len(scored) == 1 or chance >= (0.5 if top.threshold is None else top.threshold):
-                label = top.label
-            if not label or (len(scored) > 1 and chance < (top.rule_in_threshold or 0)):
-                reasons.append(f"among {len(scored)} slides, that may be chance")
-    by_class = dict(zip(task.classes, probabilities.tolist(), strict=True))
-    return Case(case_id, label, answer + left, reasons, scored, unscored, by_class)
+        answer = f"{labels.count(label)} of {slides} {label}"
+    by_class = dict(zip(task.classes, case.probabilities.tolist(), strict=True))
+    return Case(case_id, label, answer + left, case.reasons, scored, unscored, by_class)
