@@ -104,7 +104,8 @@ def test_a_patient_is_positive_by_one_clear_slide_and_not_by_one_weak_one():
     chances = [0.999, *[0.02] * 5, 0.7, *[0.02] * 5, 0.02]
     found = judged([1] + [0] * 12, chances, [0] * 6 + [1] * 6 + [2])
     patients = found["by_patient"]
-    assert (patients["patients"], patients["sensitivity"], patients["specificity"], patients["flagged"]) == (3, 1, 1, 1)
+    assert (patients["patients"], patients["sensitivity"], patients["flagged"]) == (3, 1, 1)
+    assert (patients["without_label"], patients["specificity"]) == (1, 0.5)  # the weak one is not cleared either
     assert found["specificity"] == pytest.approx(11 / 12)
 
 

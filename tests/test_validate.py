@@ -13,6 +13,8 @@ from helpers import cli, read_csv, write_bags
 from mil_engine import Scorer
 from mil_engine.model.bundle import Bundle
 from mil_engine.scoring.model import Model
+from mil_engine.scoring.result import Result
+from mil_engine.validation.provenance import scored_with
 
 
 def figures(folder):
@@ -204,3 +206,53 @@ def test_swapped_labels_are_named_and_not_adapted_to(model, tmp_path):
 def test_export_refuses_a_gpu_that_is_not_there(model, tmp_path):
     cli("mil-export", model.parent / "run" / "model.pt", "--device", 7, status=2)
     assert not (tmp_path / "model.mil").exists()
+
+
+def test_adapting_two_classes_keeps_the_ranking_figures(model, tmp_path):
+    given = *site(tmp_path, 24, 1), "--model", model
+    header, *rows = given[2].read_text().splitlines()
+    rows[:8] = [row.replace("tumor", "x").replace("normal", "tumor").replace(",x", ",normal") for row in rows[:8]]
+    given[2].write_text("\n".join([f"{header},site", *(f"{row},{n // 2 % 2}" for n, row in enumerate(rows))]))
+    cli("mil-validate", *given, "--out", "a")
+    cli("mil-validate", *given, "--adapt", "site.mil", "--out", "b", "--results", "a/results")
+
+    def ranking_figures(found):
+        groups = found, found["by_patient"], *found["by_class"].values(), *found["by_site"].values()
+        return [each[name] for each in groups for name in ("auc", "pr_auc")]
+
+    assert ranking_figures(figures(tmp_path / "b")) == pytest.approx(ranking_figures(figures(tmp_path / "a")))
+    lines = cli("mil-train", "compare", "a", "b").stdout.splitlines()
+    assert "0.000" in next(line for line in lines if line.startswith("AUC")).split()[3]
+
+
+def test_adapting_sets_a_target_by_patients(model, tmp_path):
+    given = site(tmp_path, 48, 1)
+    rows = (f"s{n},p{n // 4}-{n % 2},{('normal', 'tumor')[n % 2]}" for n in range(48))
+    given[2].write_text("\n".join(["slide_id,case_id,label", *rows]))
+    cli("mil-validate", *given, "--model", model, "--adapt", "site.mil", "--target-sensitivity", 0.9)
+    rows = read_csv(tmp_path / "validation" / "predictions.csv")
+    lowest = min(float(row["ranking_tumor"]) for row in rows if row["label"] == "tumor")
+    # Twelve patients leave none to spare, where 24 slides would leave one.
+    assert Bundle.open(tmp_path / "site.mil").manifest.calibration.threshold == pytest.approx(lowest)
+
+
+def test_a_validation_says_how_the_results_that_it_used_were_scored(model, tmp_path):
+    given = site(tmp_path, 8, 1)
+    cli("mil-infer", given[0], "--model", model, "--out", "scanner")
+    now = json.loads((path := tmp_path / "scanner" / "s0" / "result.json").read_text())
+    path.write_text(json.dumps(now | {"version": "0.0.1", "scored_at": "2020-02-03T04:05:06+00:00"}))
+    assert "a mixture" in cli("mil-validate", *given, "--model", model, "--results", "scanner").stdout
+    found = figures(tmp_path / "validation")
+    fresh, old = found["scored_with"]
+    assert all(fresh[name] == now[name] for name in ("backend", "device", "precision", "version"))
+    assert (fresh["slides"], fresh["shortcut"], old["slides"], old["version"]) == (7, "exhaustive", 1, "0.0.1")
+    assert (found["format_version"], found["version"]) == (3, now["version"])
+    page = (tmp_path / "validation" / "report.html").read_text()
+    assert all(part in page for part in ("2020-02-03", "0.0.1", "every patch was encoded", found["validated_at"][:10]))
+
+
+def test_a_validation_tells_a_promise_from_a_shortcut_that_made_none():
+    common = {"slide_id": "s", "status": "ok", "backend": "b", "device": "d", "precision": "p", "model_hash": ""}
+    results = [Result(patches=9, patches_encoded=3, promise_mm=mm, **common) for mm in (None, 2, 2)]
+    found = [(each["shortcut"], each["promise_mm"], each["slides"]) for each in scored_with(results)]
+    assert found == [("promise", 2, 2), ("no promise", None, 1)]

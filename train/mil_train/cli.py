@@ -232,6 +232,11 @@ def compare_command(run_a: Path, run_b: Path) -> None:
     say(f"A is {run_a} and B is {run_b}, on {found.slides} slides of {found.patients} patients")
     if found.left_out:
         say(f"Left out: {found.left_out} slides that only one of them judged")
+    if found.folds_differ:
+        say(
+            "The folds differ, or only one of the two records folds. The models may have learned from different "
+            "patients, which can itself make a difference; for the same folds, give both one fold column."
+        )
     say(f"{'':18}{'A':>6}{'B':>7}{'B - A':>8}  95% interval")
     for name, (a, b, gain) in found.figures.items():
         verdict = "B is better" if gain.low > 0 else "A is better" if gain.high < 0 else "no difference shown"

@@ -8,6 +8,8 @@ from mil_engine.model.checked import Checked
 from mil_engine.model.recipe import Recipe
 from mil_engine.model.task import Calibration, Task
 
+AT_RULE_OUT, AT_RULE_IN = " at the rule-out threshold", " at the rule-in threshold"
+
 
 class Cohort(Record):
     slides: dict[str, int]
@@ -63,9 +65,12 @@ def thresholds(task: Task, calibration: Calibration) -> str:
     if calibration.threshold is None:
         return "The likeliest class is the label"
     text = f"{task.classes[0]} while the probability of any other class is below {calibration.threshold:.3f}"
-    text += f"; needs review from there to {calibration.rule_in:.3f}" if calibration.rule_in else ""
     targets = {"sensitivity": calibration.target_sensitivity, "specificity": calibration.target_specificity}
-    aims = " and ".join(f"a {name} of {target:g}" for name, target in targets.items() if target)
+    places = dict.fromkeys(targets, "")
+    if calibration.rule_in:
+        text += f" (rule-out); a positive label that needs review from there to {calibration.rule_in:.3f} (rule-in)"
+        places = {"sensitivity": AT_RULE_OUT, "specificity": AT_RULE_IN}
+    aims = " and ".join(f"a {name} of {target:g}{places[name]}" for name, target in targets.items() if target)
     return text + f"; set for {aims}" * bool(aims)
 
 
@@ -76,7 +81,8 @@ def _rows(model: Described, card: Card) -> Iterator[tuple[str, object]]:
     yield "Trained on", card.trained_on or "Not recorded"
     yield "Adapted on", card.adapted_on
     yield from (("Figures once adapted", each) for each in card.evaluations_adapted)
-    yield from (("Figures in training", each) for each in card.evaluations)
+    in_training = "Figures in training" + ", at the thresholds before adapting" * bool(card.adapted_on)
+    yield from ((in_training, each) for each in card.evaluations)
     yield "Thresholds", thresholds(task, calibration)
     calibrated = f"Calibrated on {calibration.slides} held-out slides"
     yield "Probabilities", calibrated if calibration.slides else "Not calibrated, so every result needs review"

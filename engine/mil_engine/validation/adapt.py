@@ -18,7 +18,7 @@ from mil_engine.scoring.result import Result
 from mil_engine.validation import calibrate
 from mil_engine.validation.intervals import Doubles
 from mil_engine.validation.operating import OperatingPoint
-from mil_engine.validation.predictions import Prediction
+from mil_engine.validation.predictions import Prediction, patient_numbers
 
 MOST_FOLDS = 200  # up to so many patients, each is left out alone
 
@@ -57,7 +57,9 @@ class Adaptation:
         earlier, traits = self.manifest, [_traits(self.results[slide]) for slide in slides]
         logits = earlier.calibration.logits(self._probabilities(slides))
         labels = np.array([slide.label for slide in slides])
-        calibration = calibrate.calibrate(logits, labels, earlier.task, self.point, allow_for_few=False)
+        calibration = calibrate.calibrate(
+            logits, labels, earlier.task, self.point, allow_for_few=False, patients=patient_numbers(slides)
+        )
         checked = Checked.around(
             [each.patches for each in traits],
             [each.background for each in traits],
@@ -77,13 +79,21 @@ class Adaptation:
         return Prediction.of(slide, probabilities, adapted.calibration, bool(doubts))
 
     def cross_validated(self) -> list[Prediction]:
-        """Each slide as a bundle adapted without its patient would answer it."""
+        """Each slide as a bundle adapted without its patient would answer it.
+
+        Leaving a patient out moves the fit against that patient's class, so these answers pooled give too low an AUC.
+        With two classes every fit ranks the slides alike, and the fit to all of them gives the `ranking`.
+        """
         slides, found = list(self.results), dict[Slide, Prediction]()
         for number, patients in enumerate(filter(None, deal(slides, MOST_FOLDS, "adapt")), 1):
             rest, held = hold_out(slides, patients)
             adapted = self.fitted(rest)
             found |= {slide: replace(self._predict(slide, adapted), fold=str(number)) for slide in held}
-        return [found[slide] for slide in slides]
+        if len(self.manifest.task.classes) > 2:
+            return [found[slide] for slide in slides]
+        logits = self.manifest.calibration.logits(self._probabilities(slides))
+        rankings = self.fitted(slides).calibration.probabilities(logits)
+        return [replace(found[slide], ranking=ranking) for slide, ranking in zip(slides, rankings, strict=True)]
 
 
 def require_free(folder: Path, bundle: Bundle, is_rerun: bool) -> None:

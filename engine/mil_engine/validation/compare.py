@@ -1,6 +1,7 @@
 """Two runs' answers on the same slides, compared patient by patient."""
 
 import csv
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,8 @@ class Comparison:
     patients: int
     left_out: int
     """Slides that only one of the two judged."""
+    folds_differ: bool
+    """Whether they part the shared slides into folds in different ways, or only one records folds."""
     figures: dict[str, tuple[Estimate, Estimate, Estimate]]
     """The first's, the second's, and the second's less the first's."""
 
@@ -34,6 +37,7 @@ def _read(run: Path) -> tuple[list[str], dict[str, Prediction]]:
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = list(reader := csv.DictReader(file))
             columns = [name for name in reader.fieldnames or () if name.startswith("probability_")]
+            ranked = [name for name in reader.fieldnames or () if name.startswith("ranking_")]
         classes = [name.removeprefix("probability_") for name in columns]
         numbers = {guard + name: number for guard in ("'", "") for number, name in enumerate(classes)}
         return list(map(key, classes)), {
@@ -41,6 +45,8 @@ def _read(run: Path) -> tuple[list[str], dict[str, Prediction]]:
                 Slide(Source(row["slide_id"], path), patient_key(row["case_id"]), numbers[row["label"]], "test"),
                 np.array([float(row[name]) for name in columns]),
                 numbers[row["predicted"]],
+                fold=row.get("fold") or "",
+                ranking=np.array([float(row[name]) for name in ranked]) if ranked else None,
             )
             for row in rows
         }
@@ -48,6 +54,12 @@ def _read(run: Path) -> tuple[list[str], dict[str, Prediction]]:
         raise UsageError(f"{run}: no predictions.csv there; give the folder of a run or a validation") from error
     except (ValueError, KeyError, TypeError, AttributeError, csv.Error) as error:
         raise CohortError(f"{path} is not as SlideMIL wrote it; use the original") from error
+
+
+def _folds_differ(pairs: Set[tuple[str, str]]) -> bool:
+    """From each slide's fold in both runs. The folds' names do not matter."""
+    ones, others = zip(*pairs, strict=True)
+    return len(set(ones)) < len(pairs) or len(set(others)) < len(pairs)
 
 
 def compare(first: Path, second: Path) -> Comparison:
@@ -65,4 +77,6 @@ def compare(first: Path, second: Path) -> Comparison:
         for name in COMPARED
         if (one := before[name]) and (other := after[name])
     }
-    return Comparison(len(shared), len({one.patient for one, _ in pairs}), len(ones.keys() ^ others.keys()), figures)
+    patients, left_out = len({one.patient for one, _ in pairs}), len(ones.keys() ^ others.keys())
+    folds_differ = _folds_differ({(ones[name].fold, others[name].fold) for name in shared})
+    return Comparison(len(shared), patients, left_out, folds_differ, figures)

@@ -11,7 +11,7 @@ from mil_engine.core.arrays import Ints, Mask
 from mil_engine.model.task import Task
 from mil_engine.validation import intervals
 from mil_engine.validation.intervals import Doubles, Estimate
-from mil_engine.validation.predictions import Prediction, as_arrays, patient_numbers
+from mil_engine.validation.predictions import Prediction, as_arrays, patient_numbers, rankings
 
 Estimates = dict[str, Estimate | None]
 
@@ -69,14 +69,17 @@ def estimates(
         for label in range(classes == 2, classes)
     ]
     found = {name: intervals.mean([each[name] for each in judged]) for name in judged[0] if name in NAMES}
-    is_right = truth == predicted
+    is_right, present = truth == predicted, np.unique(truth)
+    if classes > 2:
+        # A class that has no slide is easy to rule out, and one class alone has no rest to be told from.
+        found["specificity"] = intervals.mean([judged[label]["specificity"] for label in present])
+        found |= dict.fromkeys(("sensitivity", "f1") if len(present) == 1 else ())
     found["accuracy"] = intervals.share(is_right, np.ones(len(truth), bool), patients)
-    found["balanced_accuracy"] = intervals.mean(
-        [intervals.share(is_right, truth == c, patients) for c in range(classes)]
-    )
+    recalls = [intervals.share(is_right, truth == label, patients) for label in present]
+    found["balanced_accuracy"] = intervals.mean(recalls) if len(present) > 1 else None
     if order:
         found["kappa"] = None
-    if order and len(set(truth)) > 1:
+    if order and len(present) > 1:
         kappa = float(metrics.cohen_kappa_score(truth, predicted, labels=order, weights="quadratic"))
         matrix = confusion(truth, predicted, classes)[np.ix_(order, order)]
         found["kappa"] = intervals.around_kappa(kappa, matrix, patients)
@@ -84,7 +87,10 @@ def estimates(
 
 
 def estimates_of(predictions: Sequence[Prediction], order: Sequence[int] = ()) -> Estimates:
-    return estimates(*as_arrays(predictions), patient_numbers(each.slide for each in predictions), order)
+    truth, predicted, _ = as_arrays(predictions)
+    return estimates(
+        truth, predicted, rankings(predictions), patient_numbers(each.slide for each in predictions), order
+    )
 
 
 def values(found: Mapping[str, Estimate | None]) -> dict[str, float | None]:

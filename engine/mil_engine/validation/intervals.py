@@ -36,17 +36,17 @@ def effective_count(patients: Ints) -> float:
     return len(patients) ** 2 / float((np.bincount(patients) ** 2).sum())
 
 
-def binomial(value: float, count: float) -> Estimate:
+def binomial(value: float, count: float, tail: float = TAIL) -> Estimate:
     """Clopper and Pearson's, for a count that need not be whole."""
     hits, misses = value * count, (1 - value) * count
-    low = betaincinv(hits, misses + 1, TAIL) if hits > 0 else 0
-    return Estimate(value, float(low), float(betaincinv(hits + 1, misses, 1 - TAIL) if misses > 0 else 1))
+    low = betaincinv(hits, misses + 1, tail) if hits > 0 else 0
+    return Estimate(value, float(low), float(betaincinv(hits + 1, misses, 1 - tail) if misses > 0 else 1))
 
 
-def share(hits: Mask, among: Mask, patients: Ints) -> Estimate | None:
+def share(hits: Mask, among: Mask, patients: Ints, tail: float = TAIL) -> Estimate | None:
     if not among.any():
         return None
-    found = binomial(float(hits[among].mean()), effective_count(patients[among]))
+    found = binomial(float(hits[among].mean()), effective_count(patients[among]), tail)
     return Estimate(
         found.value, found.low, found.high, np.bincount(patients, among * (hits - found.value)) / among.sum()
     )

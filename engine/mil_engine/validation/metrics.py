@@ -8,14 +8,17 @@ import numpy as np
 
 from mil_engine.cohort.columns import key
 from mil_engine.cohort.labels import label_text
+from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import UsageError
 from mil_engine.model.card import Card
 from mil_engine.model.task import Calibration, Task
 from mil_engine.validation.figures import auc, class_estimates, confusion, estimates_of, with_intervals
 from mil_engine.validation.operating import choices
-from mil_engine.validation.predictions import Prediction, as_arrays, by_patient, patient_numbers
+from mil_engine.validation.patients import by_patient
+from mil_engine.validation.predictions import Prediction, as_arrays, patient_numbers, rankings
+from mil_engine.validation.sites import worse_sites
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LESION_SIZES = {"under 1%": (0, 0.01), "1% to 10%": (0.01, 0.1), "over 10%": (0.1, np.inf)}
 
 Metrics = dict[str, Any]
@@ -84,8 +87,14 @@ def by_group(
 
 
 def all_metrics(
-    predictions: Sequence[Prediction], task: Task, calibration: Calibration, evaluated_on: str, reporting: Reporting
+    predictions: Sequence[Prediction],
+    task: Task,
+    calibration: Calibration,
+    evaluated_on: str,
+    reporting: Reporting,
+    unscored: Sequence[Slide] = (),
 ) -> Metrics:
+    """The `unscored` slides count only in their patients' answers and truths."""
     found: Metrics = {"format_version": FORMAT_VERSION, "evaluated_on": evaluated_on, "classes": task.classes}
     found["negative_class"] = task.classes[0] if task.has_negative else None
     found |= {"threshold": calibration.cut, "rule_in_threshold": calibration.rule_in, "slides": len(predictions)}
@@ -97,15 +106,20 @@ def all_metrics(
     found["not_calibrated"] = sum(not (each.calibration and each.calibration.slides) for each in predictions)
     found["brier"] = float(((probabilities - np.eye(len(task.classes))[truth]) ** 2).sum(1).mean() / 2)
     found["confusion"] = confusion(truth, predicted, len(task.classes)).tolist()
+    scores = rankings(predictions)
     found["by_class"] = {
-        name: with_intervals(class_estimates(truth == label, predicted == label, probabilities[:, label], numbers))
-        | {"slides": int((truth == label).sum())}
+        name: with_intervals(class_estimates(truth == label, predicted == label, scores[:, label], numbers))
+        | {"slides": int((truth == label).sum()), "patients": len(set(numbers[truth == label]))}
         for label, name in enumerate(task.classes)
     }
-    patients = by_patient(predictions, task)
-    found["by_patient"] = headline(patients, order) if patients else None
+    patients = by_patient(predictions, task, order, unscored)
+    found["by_patient"] = headline([each.prediction for each in patients], order) | {
+        "without_label": sum(not each.has_answer for each in patients),
+        "with_several_classes": sum(each.has_several_classes for each in patients),
+    }
     if any(each.slide.site for each in predictions):
         found["by_site"] = dict(sorted(by_group(predictions, lambda each: each.slide.site, order).items()))
+        found["worse_sites"] = worse_sites(predictions)
     if task.has_negative:
         found["prevalence"] = reporting.prevalence or float((truth > 0).mean())
         found["operating_points"] = choices(predictions, calibration, found["prevalence"])

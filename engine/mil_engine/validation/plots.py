@@ -15,7 +15,7 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from mil_engine.model.task import Calibration, Task
 from mil_engine.validation.figures import confusion
-from mil_engine.validation.predictions import Prediction, as_arrays
+from mil_engine.validation.predictions import Prediction, as_arrays, rankings
 
 CALIBRATION_BINS, SLIDES_A_BIN = 8, 5
 
@@ -70,10 +70,10 @@ def slide_plots(
     # The probabilities assume equally common classes, so the slides are weighed to match.
     weights = (1 / np.bincount(truth)[truth]) / np.where(task.has_negative & (truth > 0), len(task.scored), 1)
     for label, name in list(enumerate(task.classes))[len(task.classes) == 2 :]:
-        is_class, stated = truth == label, probabilities[:, label]
+        is_class, stated, ranked = truth == label, probabilities[:, label], rankings(predictions)[:, label]
         if 0 < is_class.sum() < len(truth):
-            roc.plot(*roc_curve(is_class, stated)[:2], label=name)
-            precision.step(*precision_recall_curve(is_class, stated)[1::-1], where="post", label=name)
+            roc.plot(*roc_curve(is_class, ranked)[:2], label=name)
+            precision.step(*precision_recall_curve(is_class, ranked)[1::-1], where="post", label=name)
         bins = np.array_split(np.argsort(stated), min(CALIBRATION_BINS, max(1, len(truth) // SLIDES_A_BIN)))
         points = [[np.average(each[rows], weights=weights[rows]) for rows in bins] for each in (stated, is_class)]
         reliability.plot(*points, "o-", label=name)

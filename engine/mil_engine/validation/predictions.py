@@ -1,8 +1,7 @@
 """A model's answer for a slide, with the truth beside it, and `predictions.csv`."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -12,7 +11,6 @@ from mil_engine.cohort.slides import Slide
 from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.model.task import Calibration, Task
 from mil_engine.outputs.text import csv_text
-from mil_engine.scoring.cases import case_probabilities
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,8 @@ class Prediction:
     calibration: Calibration | None = None
     """That which gave the label. Each fold has its own."""
     fold: str = ""
+    ranking: NDArray[np.float64] | None = None
+    """The probabilities under a calibration that all the slides share, where `probabilities` are each of another."""
 
     @classmethod
     def of(cls, slide: Slide, probabilities: NDArray[np.float64], calibration: Calibration, is_doubted: bool) -> Self:
@@ -40,6 +40,11 @@ class Prediction:
     def is_between(self) -> bool:
         return bool(self.calibration and self.calibration.is_between(self.probabilities))
 
+    @property
+    def ranked_by(self) -> NDArray[np.float64]:
+        """What AUC, PR-AUC and their curves go by."""
+        return self.probabilities if self.ranking is None else self.ranking
+
 
 def as_arrays(predictions: Sequence[Prediction]) -> tuple[Ints, Ints, NDArray[np.float64]]:
     """Truth, predicted label and probabilities."""
@@ -50,33 +55,19 @@ def as_arrays(predictions: Sequence[Prediction]) -> tuple[Ints, Ints, NDArray[np
     )
 
 
+def rankings(predictions: Sequence[Prediction]) -> NDArray[np.float64]:
+    return np.stack([each.ranked_by for each in predictions])
+
+
 def patient_numbers(slides: Iterable[Slide]) -> Ints:
     return np.unique([slide.patient for slide in slides], return_inverse=True)[1]
 
 
-def by_patient(predictions: Sequence[Prediction], task: Task) -> list[Prediction]:
-    """As `cases.csv` would answer. A patient with a positive slide is positive; one with two classes is left out."""
-    patients = defaultdict(list)
-    for each in predictions:
-        patients[each.slide.patient].append(each)
-    found = []
-    for those in patients.values():
-        truths = {each.slide.label for each in those}
-        if len(truths := (truths - {0} or truths) if task.has_negative else truths) > 1:
-            continue
-        first, probabilities = those[0], case_probabilities(np.stack([each.probabilities for each in those]), task)
-        label = first.calibration.decide(probabilities) if first.calibration else int(probabilities.argmax())
-        patient = replace(
-            first, slide=replace(first.slide, label=truths.pop()), probabilities=probabilities, label=label
-        )
-        disagree = not (task.has_negative and label) and any(each.label != label for each in those)
-        needs_review = disagree or patient.is_between or any(each.needs_review for each in those)
-        found.append(replace(patient, needs_review=needs_review))
-    return found
-
-
 def predictions_csv(predictions: Sequence[Prediction], task: Task) -> str:
     header = ["slide_id", "case_id", "label", "predicted", *(f"probability_{name}" for name in task.classes)]
+    header += ["threshold", "rule_in_threshold", "needs_review", "fold", "site"]
+    if any(each.ranking is not None for each in predictions):
+        header += [f"ranking_{name}" for name in task.classes]
     rows = (
         [
             *(each.slide.slide_id, each.slide.case_id),
@@ -84,7 +75,8 @@ def predictions_csv(predictions: Sequence[Prediction], task: Task) -> str:
             *each.probabilities.tolist(),
             *((each.calibration.cut, each.calibration.rule_in) if each.calibration else (None, None)),
             *(each.needs_review, each.fold, each.slide.site),
+            *(() if each.ranking is None else each.ranking.tolist()),
         ]
         for each in predictions
     )
-    return csv_text([[*header, "threshold", "rule_in_threshold", "needs_review", "fold", "site"], *rows])
+    return csv_text([header, *rows])

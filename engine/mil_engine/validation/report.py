@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mil_engine.core.storage import write_text
-from mil_engine.model.card import Card, Described, Evaluation, card_rows
+from mil_engine.model.card import AT_RULE_IN, AT_RULE_OUT, Card, Described, Evaluation, card_rows
 from mil_engine.outputs.text import render
 from mil_engine.validation.figures import NAMES
 from mil_engine.validation.metrics import Metrics, Reporting
@@ -14,6 +14,7 @@ from mil_engine.validation.plots import Plot, plain_text, slide_plots
 from mil_engine.validation.predictions import Prediction, predictions_csv
 
 MOST_ERRORS_LISTED = 100
+PROMISING_AUC = 0.75  # from here on, an interval reaches 0.5 only for want of patients
 SLIDES = {
     "test": "test slides",
     "out-of-fold": "slides, each scored by a model that had not seen its patient",
@@ -29,6 +30,12 @@ def _detection(metrics: Metrics) -> list[tuple[Metrics, str]]:
     return [(negative, "specificity"), (negative, "sensitivity")]
 
 
+def _has_two_thresholds(metrics: Metrics) -> bool:
+    """A fold's model can have two where the model of all slides has one."""
+    own = metrics["operating_points"][0] if metrics["negative_class"] else {}
+    return bool(metrics["rule_in_threshold"] or own.get("left_to_a_person"))
+
+
 def evaluation_of(metrics: Metrics) -> list[Evaluation]:
     """For a model card. Empty if no slide was held out."""
     if not metrics["slides"]:
@@ -40,8 +47,16 @@ def evaluation_of(metrics: Metrics) -> list[Evaluation]:
     if len(metrics["classes"]) > 2 and metrics["negative_class"]:
         for title, (of, name) in zip(("Positives found", "Negatives cleared"), _detection(metrics), strict=True):
             figures |= {title: (of[name], *of["intervals"][name])} if of[name] is not None else {}
+    if _has_two_thresholds(metrics):
+        figures = {name + AT_RULE_OUT * (not name.startswith(NAMES["auc"])): each for name, each in figures.items()}
+        if (own := metrics["operating_points"][0])["specificity"] is not None:
+            figures[NAMES["specificity"] + AT_RULE_IN] = (own["specificity"], *own["intervals"]["specificity"])
     on = SLIDES[metrics["evaluated_on"]]
     return [Evaluation(on=on, slides=metrics["slides"], patients=metrics["patients"], figures=figures)]
+
+
+def _percent(figures: Metrics, name: str) -> str:
+    return "{:.0%} (95% interval {:.0%} to {:.0%})".format(figures[name], *figures["intervals"][name])
 
 
 def summary(metrics: Metrics) -> list[str]:
@@ -49,35 +64,50 @@ def summary(metrics: Metrics) -> list[str]:
     if not metrics["slides"]:
         return ["Not evaluated, since no slide was held out; give --folds, or test rows."]
 
-    def figure(figures: Metrics, name: str) -> str:
-        return "{:.0%} (95% interval {:.0%} to {:.0%})".format(figures[name], *figures["intervals"][name])
-
     lines = [f"Judged on {metrics['slides']} {SLIDES[metrics['evaluated_on']]} ({metrics['patients']} patients)."]
     negative, *others = metrics["classes"]
     if metrics["negative_class"]:
         kinds = ("found", others[0] if len(others) == 1 else "positive"), ("cleared", negative)
         for (verb, kind), (of, name) in zip(kinds, _detection(metrics), strict=True):
-            lines += [f"It {verb} {figure(of, name)} of the {kind} slides."] if of[name] is not None else []
+            lines += [f"It {verb} {_percent(of, name)} of the {kind} slides."] if of[name] is not None else []
     if len(others) > 1 or not metrics["negative_class"]:
-        lines.append(f"Its label was right for {figure(metrics, 'accuracy')} of them.")
-    if metrics["rule_in_threshold"] and (own := metrics["operating_points"][0])["specificity"] is not None:
+        lines.append(f"Its label was right for {_percent(metrics, 'accuracy')} of them.")
+    if _has_two_thresholds(metrics) and (own := metrics["operating_points"][0])["specificity"] is not None:
         lines.append(
             "A slide between the two thresholds has a positive label and goes to a person; "
-            f"{figure(own, 'specificity')} of the {metrics['negative_class']} slides were not ruled in."
+            f"{_percent(own, 'specificity')} of the {metrics['negative_class']} slides were not ruled in."
         )
     flagged = f"It flagged {metrics['flagged']} slides for review"
     caught = f", among them {metrics['errors_flagged']} of its {metrics['errors']} wrong labels"
     lines.append(flagged + (caught if metrics["errors"] else ", and no label was wrong") + ".")
+    if count := (patients := metrics["by_patient"])["without_label"]:
+        lines.append(
+            f"{count} of the {patients['patients']} patients would get no label and go to a person; "
+            "the figures by patient count each of them as an error."
+        )
     return lines
+
+
+def _against_chance(metrics: Metrics) -> list[str]:
+    if metrics["auc"] is None:
+        return []
+    low, high = metrics["intervals"]["auc"]
+    if high < 0.5:
+        return ["The model is worse than chance on these slides; check that the labels are not swapped."]
+    if low > 0.5:
+        return []
+    if metrics["auc"] < PROMISING_AUC:
+        return ["These slides do not show that the model is better than chance: the AUC's interval reaches 0.5."]
+    counts = ", ".join(f"{each['patients']} with {name} slides" for name, each in metrics["by_class"].items())
+    return [
+        f"The AUC is {metrics['auc']:.3f}, but it rests on too few patients to be sure of ({counts}), so its interval "
+        f"reaches down to {low:.2f}. Label more patients; more slides of the same ones do not narrow it."
+    ]
 
 
 def cautions(metrics: Metrics) -> list[str]:
     """What a reader must know before trusting the figures."""
-    lines = []
-    if metrics["auc"] is not None and metrics["intervals"]["auc"][1] < 0.5:
-        lines.append("The model is worse than chance on these slides; check that the labels are not swapped.")
-    elif metrics["auc"] is not None and metrics["intervals"]["auc"][0] <= 0.5:
-        lines.append("These slides do not show that the model is better than chance: the AUC's interval reaches 0.5.")
+    lines = _against_chance(metrics)
     if metrics.get("knows_training_slides") is False:
         lines.append("This model keeps no record of its training slides. If any is among these, the figures flatter.")
     if count := metrics.get("not_calibrated"):
@@ -89,6 +119,14 @@ def cautions(metrics: Metrics) -> list[str]:
         lines.append(f"Left out, since the model has learned from them or their patients: {count} of the slides.")
     if absent := [name for name, each in metrics.get("by_class", {}).items() if not each["slides"]]:
         lines.append(f"No slide is of the class {', '.join(absent)}, so these figures say nothing of it.")
+    for name, elsewhere in metrics.get("worse_sites", {}).items():
+        site = metrics["by_site"][name]
+        lines.append(
+            f"The model does clearly worse at the site {name or '(blank)'}: its label was right for "
+            f"{_percent(site, 'accuracy')} of the {site['slides']} slides there, and for {elsewhere:.0%} elsewhere."
+        )
+    if len({(each["backend"], each["precision"], each["version"]) for each in metrics.get("scored_with", ())}) > 1:
+        lines.append("The results differ in their backend, precision or version, so these figures are of a mixture.")
     if (alone := metrics.get("site_alone")) and alone["predicts_label"]:
         is_held_out = metrics["evaluated_on"] == "out-of-fold" and metrics["folds_by"] == "site"
         lines.append(

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,14 @@ from mil_engine.model.bundle import FORMAT_VERSION, Manifest
 from mil_engine.model.card import Card
 from mil_engine.outputs.folder import Output
 from mil_engine.scorer import Scorer
+from mil_engine.scoring.reading import VERSION
 from mil_engine.scoring.result import Result
 from mil_engine.validation.adapt import Adaptation, require_enough, require_free, write_bundle
 from mil_engine.validation.finished import EVALUATION_FILES, earlier_metrics, require_room
 from mil_engine.validation.metrics import Metrics, Reporting, all_metrics, headline
 from mil_engine.validation.operating import OperatingPoint
 from mil_engine.validation.predictions import Prediction
+from mil_engine.validation.provenance import scored_with
 from mil_engine.validation.report import Report, evaluation_of
 from mil_engine.validation.sites import site_alone
 
@@ -96,17 +99,21 @@ def validate(
     if not results:
         raise InputError(f"no slide could be scored; the first: {found[slides[0]].message}")
     predictions = [_as_scored(slide, result, manifest) for slide, result in results.items()]
+    unscored = [slide for slide in slides if slide not in results]
     more: Metrics = {
         "input_hash": identity,
         "slide_hashes": sorted({mark for slide in results for mark in marks[slide.source]}),
         "model_hash": bundle.hash,
+        "validated_at": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "version": VERSION,
+        "scored_with": scored_with(results.values()),
         "site_alone": site_alone(slides, task),
         "training_slides_left_out": sum(slide.label is not None for slide in listed) - len(slides),
         "knows_training_slides": bool(manifest.trained_on and (card.trained_on or not card.adapted_on)),
         "not_scored": {slide.slide_id: result.message for slide, result in found.items() if not result.label},
     }
     if not adapt:
-        metrics = all_metrics(predictions, task, manifest.calibration, evaluated_on, reporting) | more
+        metrics = all_metrics(predictions, task, manifest.calibration, evaluated_on, reporting, unscored) | more
         Report(f"Validation of {bundle.name}", manifest, card, predictions, metrics, reporting).write(out)
         return metrics
 
@@ -115,7 +122,7 @@ def validate(
     if more["before_adapting"]["intervals"]["auc"][1] < 0.5:
         raise CohortError("the model is worse than chance on these slides; check that the labels are not swapped")
     adapted, predictions = adaptation.fitted(list(results)), adaptation.cross_validated()
-    metrics = all_metrics(predictions, task, adapted.calibration, "cross-validated", reporting) | more
+    metrics = all_metrics(predictions, task, adapted.calibration, "cross-validated", reporting, unscored) | more
     card = card.model_copy(
         update={"adapted_on": count_cohort(list(results), task), "evaluations_adapted": evaluation_of(metrics)}
     )
