@@ -66,11 +66,11 @@ def planted(host, donor, mm, recipe, encoder, rng):
         x, y = from_centre[rows].T[..., None] + (np.arange(own.shape[1]) + 0.5) / own.shape[1]
         inside = np.hypot(x[:, None], y[:, :, None]) < radius
         mixed.append(np.where(inside[..., None], foreign, own))
-    features, appearance, shares = host.features.copy(), host.appearance.copy(), np.zeros(len(host.features))
+    features, appearance, shares = host.features.copy(), host.unencoded.appearance.copy(), np.zeros(len(host.features))
     coarse = patches_of(mixed[1])
     features[rows], shares[rows] = encoder.encode(patches_of(mixed[0])), inside.mean(axis=(1, 2))
     appearance[rows] = texture_of(coarse, tally_blocks(coarse, never_stop)).appearance()
-    return replace(host, features=features, appearance=appearance), shares
+    return replace(host, features=features, unencoded=replace(host.unencoded, appearance=appearance)), shares
 
 
 def summary(name, mm, outcomes):

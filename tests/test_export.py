@@ -20,7 +20,8 @@ from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.core.errors import BackendError, ModelError
 from mil_engine.model.bundle import Bundle
 from mil_engine.model.parity import PROBABILITY_LIMITS
-from mil_engine.model.task import Calibration, FeatureSummary, Task
+from mil_engine.model.summary import FeatureSummary
+from mil_engine.model.task import Calibration, Task
 from mil_engine.patching.patches import patches_of
 from mil_export import export
 from mil_export.checks import BAG_SIZES, check_encoder, check_head, failure

@@ -10,7 +10,8 @@ from scipy.spatial import KDTree
 from mil_engine.backends.base import HeadOutputs
 from mil_engine.core.errors import BackendError
 from mil_engine.inputs.features.bag import Layout
-from mil_engine.model.task import Calibration, FeatureSummary, Task
+from mil_engine.model.summary import FeatureSummary
+from mil_engine.model.task import Calibration, Task
 from mil_engine.scoring.regions import extent, find_regions
 from mil_engine.scoring.shortcut.promise import usual_lesion_mm
 from mil_engine.scoring.shortcut.rounds import Shortcut, Unencoded

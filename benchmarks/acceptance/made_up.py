@@ -8,7 +8,8 @@ from mil_engine.backends.ort import OrtEncoder, OrtHeads
 from mil_engine.core.storage import file_sha256
 from mil_engine.model.bundle import HEAD, PROBES, Manifest, encoder_file, write_manifest
 from mil_engine.model.recipe import Recipe
-from mil_engine.model.task import Calibration, FeatureSummary, Task
+from mil_engine.model.summary import FeatureSummary
+from mil_engine.model.task import Calibration, Task
 from mil_engine.patching.patches import patches_of
 from synthetic import Lesion, draw_tissue
 

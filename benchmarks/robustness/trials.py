@@ -18,8 +18,7 @@ from mil_engine.inputs.features.discover import find_features
 from mil_engine.inputs.features.files import read_features
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.inputs.source import Source
-from mil_engine.model.bundle import Manifest
-from mil_engine.scoring.judge import judge
+from mil_engine.scoring.judge import judge, measure
 from mil_engine.scoring.pipeline import encode_section, open_section
 from mil_engine.validation.figures import slide_figures
 from mil_engine.validation.metrics import patch_figures
@@ -51,12 +50,11 @@ def draw_bag(rng, patches, size, lesion):
 
 
 @torch.no_grad()
-def answer(checkpoint, features, stain_depth=None):
+def answer(checkpoint, features, stain_depth=None, layout=None):
     """P(positive), whether the label is positive, and whether it needs review: as `mil-infer` judges them."""
     about = checkpoint.about
     heads = HeadOutputs(*(each.numpy() for each in checkpoint.ensemble(torch.from_numpy(features))), features.mean(0))
-    shared = {name: getattr(about, name) for name in ("task", "calibration", "summary", "checked", "recipe")}
-    label, probabilities, quality = judge(heads, Manifest(**shared, precisions=[], files={}), [], stain_depth, None, 0)
+    label, probabilities, quality = judge(about, measure(about, heads, layout, stain_depth), [])
     return probabilities[about.task.classes[1]], label == about.task.classes[1], quality.needs_review
 
 
@@ -91,7 +89,7 @@ def by_scanner(places, seed, method):
     checkpoint, mosaics = Checkpoint.load(mosaic_model(places, seed, method)), cohort(places, "mosaics")
 
     def answers(bags):
-        return np.array([answer(checkpoint, bag.features, bag.stain_depth) for bag in bags], float)
+        return np.array([answer(checkpoint, bag.features, bag.stain_depth, bag.layout) for bag in bags], float)
 
     def balanced_accuracy(called, truth):
         return np.mean([np.mean(called[truth == label] == label) for label in (0, 1)])

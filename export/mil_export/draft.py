@@ -43,10 +43,7 @@ class Draft:
 
     def bundle(self) -> Bundle:
         manifest = Manifest(
-            task=self.about.task,
-            calibration=self.about.calibration,
-            summary=self.about.summary,
-            checked=self.about.checked,
+            **self.about.rules(),
             recipe=self.recipe,
             recipe_stated=bool(self.recipe and not self.about.recipe),
             peer=self.about.peer,

@@ -21,7 +21,6 @@ from mil_engine.model.card import Card
 from mil_engine.model.task import Task
 from mil_engine.validation.finished import EVALUATION_FILES, input_hash, require_room
 from mil_engine.validation.metrics import Metrics, Reporting, all_metrics, by_group
-from mil_engine.validation.predictions import Prediction
 from mil_engine.validation.report import Report, evaluation_of
 from mil_engine.validation.sites import site_alone
 from mil_train.cohort.splits import hide_labels, why_few_held_out
@@ -36,20 +35,11 @@ from mil_train.evaluation.unlabelled import UNLABELLED, unlabelled_csv
 from mil_train.extraction.encoders.presets import licence_of
 from mil_train.network.checkpoint import Checkpoint
 from mil_train.training.device import training_device
-from mil_train.training.fit import Fitted, plan
+from mil_train.training.fit import plan
 
 log = logging.getLogger(__name__)
 
 RUN_FILES = (*EVALUATION_FILES, UNLABELLED, "config.toml", "model.pt")
-
-
-def _on_validation(fitted: Fitted) -> list[Prediction]:
-    """From the members that did not train on each slide. They chose their round on it, so it flatters a little."""
-    calibration = fitted.checkpoint.about.calibration
-    return [
-        Prediction.of(slide, calibration.probabilities(logits), calibration, is_doubted=False)
-        for slide, logits in fitted.validation.items()
-    ]
 
 
 def _marks(store: BagStore) -> Marks:
@@ -134,7 +124,7 @@ def train(
     elif out_of_fold:
         evaluated_on, predictions = "out-of-fold", out_of_fold
     else:
-        evaluated_on, predictions = "validation" if fitted.validation else "nothing", _on_validation(fitted)
+        evaluated_on, predictions = "validation" if fitted.validation else "nothing", fitted.validation
     reporting = Reporting(config.prevalence, config.class_order)
     metrics = all_metrics(predictions, task, about.calibration, evaluated_on, reporting) | hashes
     metrics["site_alone"] = site_alone(shown + testing, task)

@@ -16,11 +16,10 @@ from mil_engine.core.precision import Precision
 from mil_engine.core.records import Record
 from mil_engine.core.storage import digest, file_sha256, require_version, write_text
 from mil_engine.model.card import Card, card_rows
-from mil_engine.model.checked import Checked
 from mil_engine.model.recipe import PeerRecipe, Recipe
-from mil_engine.model.task import Calibration, FeatureSummary, Task
+from mil_engine.model.rules import Rules
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FORMAT_1_INT8_LIMIT = 0.7  # no other check had it
 MANIFEST, CARD, HEAD, PROBES = "manifest.json", "model_card.txt", "head.onnx", "probes.npz"
 REMEDY = "copy the bundle again, or export it again"
@@ -48,13 +47,8 @@ class Plan(Record):
     max_rows: int
 
 
-class Manifest(Record):
+class Manifest(Rules):
     format_version: int = FORMAT_VERSION
-    task: Task
-    calibration: Calibration
-    summary: FeatureSummary
-    checked: Checked | None = None
-    """None for a model of format 1."""
     screening: JsonValue = None
     no_screener: str = ""
     """Scoring uses neither. Stored bundles have both, and `screening` is part of their hash."""
@@ -80,11 +74,7 @@ class Manifest(Record):
     """Hashes of the content of the slides that it was trained or adapted on."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if len(self.calibration.bias) != len(self.task.classes):
-            raise ValueError("the calibration is for another number of classes")
-        if self.checked and len(self.checked.backgrounds) != len(self.task.scored):
-            raise ValueError("the checked ranges are for another number of classes")
+    def _holds_its_files(self) -> Self:
         if any(Path(name).name != name for name in self.files):
             raise ValueError("a file lies outside the bundle")
         return self
@@ -139,7 +129,7 @@ class Bundle:
         """Identifies everything that decides an answer."""
         manifest = self.manifest
         graphs = sorted(item for item in manifest.files.items() if ".onnx" in item[0])
-        deciding = {"task", "calibration", "summary", "checked", "recipe", "screening"}
+        deciding = {*Rules.model_fields, "recipe", "screening"}
         return digest(graphs, manifest.model_dump_json(include=deciding, exclude_unset=True))  # unset: an older format
 
     @property

@@ -74,6 +74,12 @@ def thresholds(task: Task, calibration: Calibration) -> str:
     return text + f"; set for {aims}" * bool(aims)
 
 
+def sizes(checked: Checked) -> str:
+    if not checked.patches:
+        return "Any: the answer allows for the slide's size"
+    return "{:,} to {:,} patches; far smaller or larger slides need review".format(*checked.patches)
+
+
 def _rows(model: Described, card: Card) -> Iterator[tuple[str, object]]:
     task, calibration, checked, recipe = model.task, model.calibration, model.checked, model.recipe
     yield "Classes", ", ".join(card.class_order or task.classes)
@@ -86,7 +92,7 @@ def _rows(model: Described, card: Card) -> Iterator[tuple[str, object]]:
     yield "Thresholds", thresholds(task, calibration)
     calibrated = f"Calibrated on {calibration.slides} held-out slides"
     yield "Probabilities", calibrated if calibration.slides else "Not calibrated, so every result needs review"
-    yield "Sizes checked", "{:,} to {:,} patches".format(*checked.patches) if checked else "None"
+    yield "Sizes checked", sizes(checked) if checked else "None"
     shifts = [*(["depth of stain"] if checked.stains else []), *checked.shifts] if checked else []
     yield "Shifts allowed for", ", ".join(shifts) or "None: another stain or scanner can change the answers"
     yield "Encoder", f"{recipe.encoder}, at {recipe.patch_um:g} µm and {recipe.patch_px} px" if recipe else "Unknown"

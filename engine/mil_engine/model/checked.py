@@ -1,7 +1,6 @@
 """What a model was checked for on held-out slides, and the doubts about a slide that lies outside it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +8,6 @@ from numpy.typing import NDArray
 
 from mil_engine.core.arrays import Floats
 from mil_engine.core.records import Record
-from mil_engine.model.task import FeatureSummary
 
 SIZE_SLACK = 1.5
 ODD_SIZE_IN = 20  # at each end, one slide in this many is too odd to vouch for its size
@@ -49,28 +47,19 @@ def _ranges(rows: Sequence[Floats]) -> Ranges:
     return [(float(min(column)), float(max(column))) for column in zip(*rows, strict=True)]
 
 
+def _usual(sizes: Sequence[int]) -> tuple[int, int]:
+    odd = len(sizes) // ODD_SIZE_IN
+    return sorted(sizes)[odd], sorted(sizes)[-1 - odd]
+
+
 def _outside(values: Floats, ranges: Ranges, slack: NDArray[Any]) -> bool:
     low, high = np.array(ranges).T
     return bool(((values < low - slack) | (values > high + slack)).any())
 
 
-@dataclass(frozen=True)
-class Traits:
-    """What a slide is held against the checked ones by."""
-
-    patches: int
-    distance: float
-    background: Floats
-    stain_depth: Floats | None
-
-    @classmethod
-    def of(cls, patch_scores: Floats, stain_depth: Floats | None, distance: float = 0) -> Self:
-        return cls(len(patch_scores), distance, background(patch_scores), stain_depth)
-
-
 class Checked(Record):
-    patches: tuple[int, int]
-    """The range of the slides' sizes."""
+    patches: tuple[int, int] | None
+    """The range of the slides' sizes. None if the answer holds at any size."""
     backgrounds: Ranges
     """For each scored class."""
     stains: Ranges
@@ -80,30 +69,28 @@ class Checked(Record):
 
     @classmethod
     def around(
-        cls, sizes: Sequence[int], backgrounds: Sequence[Floats], stain_depths: Sequence[Floats], shifts: list[str]
+        cls,
+        sizes: Sequence[int] | None,
+        backgrounds: Sequence[Floats],
+        stain_depths: Sequence[Floats],
+        shifts: list[str],
     ) -> Self:
-        stains = _ranges([_colour(depth) for depth in stain_depths])
-        odd = len(sizes) // ODD_SIZE_IN
-        fewest, most = sorted(sizes)[odd], sorted(sizes)[-1 - odd]
-        return cls(patches=(fewest, most), backgrounds=_ranges(backgrounds), stains=stains, shifts=shifts)
+        patches, stains = _usual(sizes) if sizes else None, _ranges([_colour(depth) for depth in stain_depths])
+        return cls(patches=patches, backgrounds=_ranges(backgrounds), stains=stains, shifts=shifts)
 
-    def doubts(self, slide: Traits) -> list[str]:
-        found, (fewest, most) = [], self.patches
-        if not fewest / SIZE_SLACK <= slide.patches <= most * SIZE_SLACK:
-            found.append(f"the model was checked on {fewest:,} to {most:,} patches, and it has {slide.patches:,}")
+    def doubts(self, patches: int, background: Floats, stain_depth: Floats | None) -> list[str]:
+        found = []
+        if self.patches and not self.patches[0] / SIZE_SLACK <= patches <= self.patches[1] * SIZE_SLACK:
+            found.append(
+                "the model was checked on {:,} to {:,} patches, and it has {:,}".format(*self.patches, patches)
+            )
         if (
             self.stains
-            and slide.stain_depth is not None
-            and _outside(_colour(slide.stain_depth), self.stains, np.array(STAIN_SLACK))
+            and stain_depth is not None
+            and _outside(_colour(stain_depth), self.stains, np.array(STAIN_SLACK))
         ):
             found.append("its stain is unlike the training slides' (another stain, or a very pale or dark one)")
         slack = np.maximum(BACKGROUND_SLACK * np.ptp(self.backgrounds, axis=1), LEAST_BACKGROUND_SLACK)
-        if _outside(slide.background, self.backgrounds, slack):
+        if _outside(background, self.backgrounds, slack):
             found.append("its patches as a whole score unlike the training slides' (another scanner, or a vast lesion)")
         return found
-
-
-def unlikeness(slide: Traits, summary: FeatureSummary, checked: Checked | None) -> list[str]:
-    """The ways in which it is unlike the slides that a model knows."""
-    found = ["unlike the training slides (another stain or organ, or blur)"] if slide.distance > summary.limit else []
-    return found + (checked.doubts(slide) if checked else [])

@@ -1,17 +1,14 @@
 """From a head's logits to an answer: classes, calibration, and doubts. Training and scoring share this."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from mil_engine.core.records import Record
 
 HOT = 0.5  # the patch score from which a patch counts as its class
-# Slides are flagged beyond this multiple of the known slides' 99th percentile, and never below the floor.
-DISTANCE_MARGIN, DISTANCE_FLOOR = 1.25, 0.5
 
 
 class Task(Record):
@@ -87,27 +84,3 @@ class Calibration(Record):
         else:
             rivals = np.delete(probabilities, label)
         return bool(len(rivals) and probabilities[label] - rivals.max() < 2 * self.margin)
-
-
-class FeatureSummary(Record):
-    """The training patches' mean and spread, and how far a training slide's own mean lay from those."""
-
-    mean: list[float]
-    sd: list[float]
-    usual_distance: float
-    limit: float
-
-    @model_validator(mode="after")
-    def _same_width(self) -> Self:
-        if len(self.mean) != len(self.sd):
-            raise ValueError("mean and sd differ in length")
-        return self
-
-    def usual_at(self, distances: Sequence[float]) -> Self:
-        """With the limit that slides at these distances give."""
-        usual, far = np.quantile(distances, [0.5, 0.99]).tolist()
-        return self.model_copy(update={"usual_distance": usual, "limit": max(DISTANCE_FLOOR, DISTANCE_MARGIN * far)})
-
-    def distance(self, slide_mean: NDArray[Any]) -> float:
-        """Root mean square, over features, of the slide's offset in standard deviations."""
-        return float(np.sqrt(np.mean(((slide_mean - self.mean) / self.sd) ** 2)))

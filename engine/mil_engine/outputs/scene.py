@@ -17,7 +17,7 @@ from mil_engine.outputs.pictures import GLOW, image_bytes, left_out_cells, paint
 from mil_engine.outputs.shown import Shown
 from mil_engine.patching.squares import Squares
 from mil_engine.scoring.pipeline import Section
-from mil_engine.scoring.regions import Region, pitch
+from mil_engine.scoring.regions import Region
 
 MOST_SPOTS, MOST_CLOSE_UPS, FEWEST_SPOTS = 50, 8, 4
 CLOSE_UP_PATCHES, CLOSE_UP_PX, LEAST_MARGIN_PX = 3, 1024, 128
@@ -108,7 +108,7 @@ def _spots(layout: Layout, scores: Floats, exact: Mask, regions: Sequence[Region
 
 def scene_of_patches(layout: Layout, scores: Floats, exact: Mask, regions: Sequence[Region], drawn: str) -> Scene:
     """Without the slide's pixels. On a grid, a layer has one pixel for each patch."""
-    corner, step = layout.coords.min(axis=0), pitch(layout)
+    corner, step = layout.coords.min(axis=0), layout.pitch
     coords = layout.coords - corner
     extent = coords.max(axis=0) + layout.size
     is_on_grid = np.abs(coords / step - np.rint(coords / step)).max() < 0.1

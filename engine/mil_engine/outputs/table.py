@@ -21,7 +21,7 @@ TABLE = "results.csv"
 FIRST_COLUMNS = ["slide_id", "status", "label"]
 LAST_COLUMNS = ["needs_review", "patches", "seconds", "message", "model_hash", "source", "scored_at"]
 LAST_COLUMNS += ["threshold", "rule_in_threshold", "area_mm2", "largest_region_mm"]
-LAST_COLUMNS += ["patches_encoded", "promise_mm", "probability_error"]
+LAST_COLUMNS += ["patches_encoded", "promise_mm", "probability_error", "pieces", "pieces_positive", "area_note"]
 
 
 class ResultsTable:
@@ -89,6 +89,7 @@ class ResultsTable:
                     *(result.source, result.scored_at, result.threshold, result.rule_in_threshold),
                     *(result.area_mm2, result.largest_region_mm),
                     *(result.patches_encoded, result.promise_mm, result.probability_error),
+                    *(len(result.pieces) or None, result.pieces_positive, result.area_note),
                 ]
                 for result in results
             ]

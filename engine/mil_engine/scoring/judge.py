@@ -1,13 +1,19 @@
-"""From the heads' outputs to a label, and the reasons to doubt it."""
+"""From the heads' outputs to a label, and the reasons to doubt it. Scoring, training and `--adapt` all ask here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mil_engine.backends.base import HeadOutputs
 from mil_engine.core.arrays import Floats
 from mil_engine.core.errors import BackendError, InputError
-from mil_engine.inputs.features.bag import Bag
+from mil_engine.inputs.features.bag import Bag, Layout
 from mil_engine.model.bundle import Manifest
-from mil_engine.model.checked import Traits, unlikeness
+from mil_engine.model.checked import background, log_odds
+from mil_engine.model.rules import Rules
 from mil_engine.scoring.result import Quality
 
 
@@ -37,29 +43,64 @@ def require_finite(*outputs: Floats) -> None:
         raise BackendError("the model gave NaN or infinity; try --precision fp32")
 
 
+@dataclass(frozen=True)
+class Measures:
+    """All that a slide's label and its reasons for review follow from."""
+
+    logits: NDArray[Any]
+    """[classes], before the calibration."""
+    patches: int
+    distance: float
+    background: Floats
+    stain_depth: Floats | None
+
+
+def slide_logits(rules: Rules, heads: HeadOutputs, layout: Layout | None) -> Floats:
+    """[classes]: the heads' own, which go by a lesion's share, with the evidence of the slide's peak."""
+    if not rules.peaks:
+        return np.asarray(heads.bag_logits[0])
+    neighbours = layout.neighbours if layout else None
+    return rules.peaks.added(heads.bag_logits[0], log_odds(heads.patch_scores), neighbours)
+
+
+def measure(
+    rules: Rules, heads: HeadOutputs, layout: Layout | None, stain_depth: Floats | None, sampled: float | None = None
+) -> Measures:
+    """`sampled` is how many distinct patches the bag is worth, where some stand in for others."""
+    require_finite(*vars(heads).values())
+    patches = len(heads.patch_scores)
+    distance = rules.summary.distance(heads.feature_mean, sampled or patches)
+    return Measures(slide_logits(rules, heads, layout), patches, distance, background(heads.patch_scores), stain_depth)
+
+
+def own_doubts(doubts: Sequence[str], damaged: int) -> list[str]:
+    """The reasons that lie in the slide, whichever the model."""
+    return [*doubts, *[f"{damaged} damaged patches were left out"] * bool(damaged)]
+
+
+def review_reasons(rules: Rules, slide: Measures, own: Sequence[str]) -> list[str]:
+    """Why a person must look at the slide, beginning with its `own_doubts`. Empty if nobody need."""
+    reasons = list(own)
+    if slide.distance > rules.summary.limit:
+        reasons.append("unlike the training slides (another stain, organ or scanner)")
+    if rules.checked:
+        reasons += rules.checked.doubts(slide.patches, slide.background, slide.stain_depth)
+    return reasons + rules.calibration.doubts(rules.calibration.probabilities(slide.logits))
+
+
 def judge(
-    heads: HeadOutputs,
-    manifest: Manifest,
-    doubts: list[str],
-    stain_depth: Floats | None,
-    marks_share: float | None,
-    damaged: int,
+    rules: Rules, slide: Measures, own: Sequence[str], marks_share: float | None = None, damaged: int = 0
 ) -> tuple[str, dict[str, float], Quality]:
     """The label, the probabilities and the quality."""
-    require_finite(*vars(heads).values())
-    calibration, summary, classes = manifest.calibration, manifest.summary, manifest.task.classes
-    probabilities = calibration.probabilities(heads.bag_logits[0])
-    traits = Traits.of(heads.patch_scores, stain_depth, summary.distance(heads.feature_mean))
-    reasons = [*doubts, *unlikeness(traits, summary, manifest.checked), *calibration.doubts(probabilities)]
-    if damaged:
-        reasons.append(f"{damaged} damaged patches were left out")
+    calibration, classes, reasons = rules.calibration, rules.task.classes, review_reasons(rules, slide, own)
+    probabilities = calibration.probabilities(slide.logits)
     quality = Quality(
         needs_review=bool(reasons),
         reasons=reasons,
-        distance=traits.distance,
-        background=traits.background.tolist(),
-        stain_depth=None if stain_depth is None else stain_depth.tolist(),
-        distance_limit=summary.limit,
+        distance=slide.distance,
+        background=slide.background.tolist(),
+        stain_depth=None if slide.stain_depth is None else slide.stain_depth.tolist(),
+        distance_limit=rules.summary.limit,
         marks_share=marks_share,
         damaged_patches=damaged,
     )

@@ -1,24 +1,26 @@
 """A loaded model: from an open input to its answer, and the evidence for that."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from mil_engine.backends.base import Encoder, HeadOutputs, Progress, Runtime
+from mil_engine.backends.base import Encoder, Features, HeadOutputs, Progress, RunRows, Runtime
 from mil_engine.backends.choose import start_backend
 from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.bundle import Bundle
 from mil_engine.model.task import Task
-from mil_engine.scoring.judge import judge, require_fit
+from mil_engine.scoring.judge import Measures, judge, measure, own_doubts, require_fit, slide_logits
+from mil_engine.scoring.pieces import area_note, judge_pieces
 from mil_engine.scoring.pipeline import Section, encode_section
 from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.regions import Region, extent, find_regions
-from mil_engine.scoring.result import Result
+from mil_engine.scoring.result import Piece, Result
 from mil_engine.scoring.shortcut.promise import Promise, usual_lesion_mm
 from mil_engine.scoring.shortcut.rounds import FEWEST_PATCHES, Shortcut, Shortened, Unencoded
 
@@ -55,18 +57,22 @@ class Evidence:
             for name, scores in zip(self.task.scored, self.heads.patch_scores.T, strict=True)
         }
 
-    def extent(self, label: str) -> dict[str, float]:
-        """A subtype's score does not tell a lesion from other tissue, so only a positive label has one."""
+    def measured(self, label: str) -> list[Region] | None:
+        """A subtype's score does not tell a lesion from other tissue, so only a positive label has an extent."""
         if not (self.task.has_negative and label in self.task.scored and self.layout and self.layout.mpp):
-            return {}
-        return extent(self.regions[label])
+            return None
+        return self.regions[label]
+
+    def extent(self, label: str) -> dict[str, float]:
+        return {} if (regions := self.measured(label)) is None else extent(regions)
 
 
 @dataclass(frozen=True)
 class Findings:
     evidence: Evidence
-    judged: HeadOutputs
-    stain_depth: Floats | None
+    measures: Measures
+    parts: Callable[[], RunRows]
+    """Makes ready to run the heads on some of the slide's patches."""
     damaged: int = 0
     doubts: list[str] = field(default_factory=list)
     promise: Promise = field(default_factory=Promise)
@@ -93,13 +99,17 @@ class Model:
         else:
             reading.section(self.bundle.recipe, seconds, self.backend.tally)
 
+    def _parts(self, features: Features) -> Callable[[], RunRows]:
+        return lambda: self.backend.heads.holding(np.asarray(features))
+
     def _from_features(self, reading: Reading, seconds: Seconds) -> Findings:
         bag = reading.bag(seconds)
         doubts = require_fit(bag, self.bundle.manifest)
         with seconds.stage("heads"):
             heads = self.backend.heads.run(bag.features)
         evidence = Evidence(self.bundle.manifest.task, heads, bag.layout, None, card=self.bundle.card)
-        return Findings(evidence, heads, bag.stain_depth, bag.damaged, [*bag.doubts, *doubts])
+        measures = measure(self.bundle.manifest, heads, bag.layout, bag.stain_depth)
+        return Findings(evidence, measures, self._parts(bag.features), bag.damaged, [*bag.doubts, *doubts])
 
     def _encoder(self, reading: Reading) -> Encoder:
         backend = self.backend
@@ -125,7 +135,7 @@ class Model:
 
         if section.tissue.met_damage:
             raise DamageMetError
-        slide = Unencoded(section.layout(), section.tissue.appearance, section.stain_depth, bool(section.doubts))
+        slide = Unencoded(section.layout(), section.tissue.appearance, section.stain_depth, section.doubts)
         with seconds.stage("heads"):
             return Shortcut(slide, encode, self.backend.heads, self.bundle.manifest, self._lesion_mm).run()
 
@@ -140,13 +150,25 @@ class Model:
                 promise = Promise(whole_because="it has damaged tiles")
             else:
                 evidence = Evidence(task, short.shown, section.layout(), section, short.exact, self.bundle.card)
-                return Findings(evidence, short.judged, section.stain_depth, 0, section.doubts, short.promise)
+                return Findings(evidence, short.measures, short.parts, 0, section.doubts, short.promise)
         with seconds.stage("encode"):
             encoded = encode_section(section, encoder, reading.options, progress)
         with seconds.stage("heads"):
             heads = self.backend.heads.run(encoded.features)
         evidence = Evidence(task, heads, encoded.layout, section, card=self.bundle.card)
-        return Findings(evidence, heads, section.stain_depth, encoded.damaged, section.doubts, promise)
+        measures = measure(self.bundle.manifest, heads, encoded.layout, section.stain_depth)
+        return Findings(evidence, measures, self._parts(encoded.features), encoded.damaged, section.doubts, promise)
+
+    def _pieces(self, found: Findings) -> list[Piece]:
+        rules, layout, run = self.bundle.manifest, found.evidence.layout, cache(found.parts)
+        if not layout:
+            return []
+
+        def alone(rows: Ints) -> NDArray[np.float64]:
+            return rules.calibration.probabilities(slide_logits(rules, run()(rows), layout.of_rows(rows)))
+
+        slide = rules.calibration.probabilities(found.measures.logits)
+        return judge_pieces(rules, layout, slide, alone, found.evidence.measured)
 
     def answer(self, reading: Reading, seconds: Seconds, progress: Progress) -> tuple[Result, Evidence]:
         """One thread at a time."""
@@ -156,9 +178,10 @@ class Model:
             found = self._from_slide(reading, seconds, progress)
         evidence = found.evidence
         marks_share = evidence.section.tissue.marks_share if evidence.section else None
-        label, probabilities, quality = judge(
-            found.judged, self.bundle.manifest, found.doubts, found.stain_depth, marks_share, found.damaged
-        )
+        own = own_doubts(found.doubts, found.damaged)
+        label, probabilities, quality = judge(self.bundle.manifest, found.measures, own, marks_share, found.damaged)
+        with seconds.stage("heads"):
+            pieces, sizes = self._pieces(found), evidence.extent(label)
         fields = {
             "status": "ok",
             "label": label,
@@ -172,7 +195,9 @@ class Model:
             "mpp": evidence.layout and evidence.layout.mpp,
             "mpp_assumed": bool(evidence.layout and evidence.layout.mpp_assumed),
             "scan_note": evidence.section.slide.note if evidence.section else "",
-            **evidence.extent(label),
+            **sizes,
+            "area_note": area_note(sizes.get("area_mm2"), pieces),
+            "pieces": pieces,
             "seconds": seconds.with_total(),
         }
         return self.blank(reading).model_copy(update=fields), evidence

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from mil_engine.core.arrays import Floats, Ints, Mask
+from mil_engine.core.neighbours import Neighbours
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.task import HOT
 
-AROUND = [(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)]
-CENTRE = 4
 EDGE_AT = 0.45  # of the way from the background to the level
 LOWEST_CUT, HIGHEST_CUT = 0.2, 0.6
 HIGHEST_BACKGROUND = 0.3  # on a slide that is mostly lesion, the median is no background
@@ -30,52 +29,19 @@ class Region:
     """Its greatest length."""
 
 
-def pitch(layout: Layout) -> float:
-    """From one patch to the next. `size` is rounded, and that would add up across a slide."""
-    steps = np.concatenate([np.diff(np.unique(axis)) for axis in layout.coords.T])
-    steps = steps[np.abs(steps - layout.size) <= 1]
-    return float(np.clip(steps.mean(), layout.size - 0.5, layout.size + 0.5)) if len(steps) else layout.size
-
-
-def grid_places(layout: Layout) -> Ints:
-    """[N, 2]: each patch's nearest (column, row), from 0."""
-    return np.asarray(np.rint((layout.coords - layout.coords.min(axis=0)) / pitch(layout)), np.int64)
-
-
-def _around(cells: Ints) -> Ints:
-    """[N, 9]: for distinct cells in row-major order, each one and its neighbours. Itself stands in for glass."""
-    stride = cells[:, 0].max() + 2
-    keys = cells @ [1, stride]
-    wanted = keys + (np.array(AROUND) @ [1, stride])[:, None]
-    found = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
-    return np.asarray(np.where(keys[found] == wanted, found, np.arange(len(keys))).T)
-
-
-def _parts(inside: Mask, around: Ints) -> Ints:
-    """For each cell, the first cell that it is connected with through `inside`."""
-    cells, first = np.flatnonzero(inside), np.arange(len(inside))
-    links = np.where(inside[around[cells]], around[cells], cells[:, None])
-    while ((least := first[links].min(axis=1)) < first[cells]).any():
-        np.minimum.at(first, first[cells], least)
-        while (first[first] < first).any():
-            first = first[first]
-    return first
-
-
-def _lesions(scores: Floats, around: Ints) -> Mask:
+def _lesions(scores: Floats, neighbours: Neighbours) -> Mask:
     """Where the scores, averaged over 3 x 3, are about halfway from the slide's background to its lesions' level.
 
     No fixed cut suits two models: one scores half of a lesion under 0.5, and another a tenth of the rest above it.
     """
-    background = min(float(np.median(scores)), HIGHEST_BACKGROUND)
-    is_glass = (around == around[:, CENTRE, None]) & (np.arange(len(AROUND)) != CENTRE)
-    mean = np.where(is_glass, background, scores[around]).mean(axis=1)
+    background, around = min(float(np.median(scores)), HIGHEST_BACKGROUND), neighbours.around
+    mean = neighbours.mean_around(scores, background)
     level = mean[mean >= min((background + mean.max()) / 2, mean.max())].mean()
     cut = np.clip(background + EDGE_AT * (level - background), LOWEST_CUT, HIGHEST_CUT)
     core = (mean >= cut) & (scores >= min(cut, HOT))
     near = np.asarray(core[around].any(axis=1))
-    closed = core | np.asarray((near[around] & ~is_glass).all(axis=1))  # fills gaps of up to two patches
-    parts = _parts(closed, around)
+    closed = core | np.asarray((near[around] & ~neighbours.is_glass).all(axis=1))  # fills gaps of up to two patches
+    parts = neighbours.parts(closed)
     return np.asarray(closed & np.isin(parts, parts[closed & (scores >= HOT)]))
 
 
@@ -94,15 +60,12 @@ def find_regions(layout: Layout, scores: Floats, exact: Mask | bool = True) -> l
     """
     if not (scores >= HOT).any():
         return []
-    step, places = pitch(layout), grid_places(layout)
-    _, firsts, cell_of = np.unique(places @ [1, places[:, 0].max() + 1], return_index=True, return_inverse=True)
-    cells, best = places[firsts], np.zeros(len(firsts), scores.dtype)
-    np.maximum.at(best, cell_of, scores)
-    around, is_exact = _around(cells), np.broadcast_to(exact, len(scores))
+    step, neighbours, is_exact = layout.pitch, layout.neighbours, np.broadcast_to(exact, len(scores))
+    cells, cell_of, best = neighbours.cells, neighbours.cell_of, neighbours.highest(scores)
     for_peaks = scores.astype(np.float64) + is_exact
-    lesions = _lesions(best, around)
+    lesions = _lesions(best, neighbours)
     scattered = (best >= HOT) & ~lesions
-    region_of = np.where(lesions, _parts(lesions, around), _parts(scattered, around))[cell_of]
+    region_of = np.where(lesions, neighbours.parts(lesions), neighbours.parts(scattered))[cell_of]
     rows = np.flatnonzero((lesions | scattered)[cell_of])
     rows = rows[np.argsort(region_of[rows], kind="stable")]
     mm, has_lesion, ranked = layout.mpp and step * layout.mpp / 1000, lesions.any(), []

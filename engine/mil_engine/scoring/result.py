@@ -11,7 +11,7 @@ from mil_engine.core.storage import require_version
 from mil_engine.inputs.source import as_text
 from mil_engine.scoring.patch_map import PatchMap
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RESULT_FILE = "result.json"
 
 
@@ -27,6 +27,19 @@ class Quality(Record):
     marks_share: float | None = None
     """Patches left out as pen or coverslip edge, as a share of those and the tissue."""
     damaged_patches: int = 0
+
+
+class Piece(Record):
+    """A separate piece of tissue, with its own answer."""
+
+    box: tuple[int, int, int, int]
+    """x, y, width and height, in the units of the patches' coordinates."""
+    patches: int
+    label: str
+    probabilities: dict[str, float]
+    near_threshold: bool
+    area_mm2: float | None = None
+    largest_region_mm: float | None = None
 
 
 class Result(Record):
@@ -51,6 +64,10 @@ class Result(Record):
     """Of the label's regions. None for a negative slide, for subtyping, and where the scale is unknown."""
     largest_region_mm: float | None = None
     """The greatest length of any of them."""
+    area_note: str = ""
+    """Set where `area_mm2` is a sum over several pieces."""
+    pieces: list[Piece] = []
+    """From the top of the slide down. Empty where the patches' places are unknown, and before format 4."""
     patches: int = 0
     patches_encoded: int = 0
     """Those whose scores are exact. The others' are estimates."""
@@ -108,6 +125,25 @@ class Result(Record):
         sure = f", needs review below {self.rule_in_threshold:.3g}" if self.rule_in_threshold else ""
         return f"{name} from {self.threshold:.3g}{sure}"
 
+    @property
+    def pieces_positive(self) -> int | None:
+        if not (self.pieces and self.negative_class):
+            return None
+        return sum(piece.label != self.negative_class for piece in self.pieces)
+
+    @property
+    def pieces_in_words(self) -> str:
+        """Such as "1 of 5 pieces positive". Empty unless there are several."""
+        if len(self.pieces) < 2:
+            return ""
+        if self.pieces_positive is None:
+            return (
+                f"{sum(piece.label == self.label for piece in self.pieces)} of {len(self.pieces)} pieces {self.label}"
+            )
+        if not self.pieces_positive and self.label != self.negative_class:
+            return f"none of {len(self.pieces)} pieces positive on its own"
+        return f"{self.pieces_positive} of {len(self.pieces)} pieces positive"
+
     def promises_less_than(self, other: "Result") -> bool:
         return (self.promise_mm or 0) > (other.promise_mm or 0)
 
@@ -132,7 +168,7 @@ class Result(Record):
     def failed(self, error: BaseException) -> Self:
         """The same slide and model, with no answer."""
         cause = as_text(str(error) if isinstance(error, MilError) else first_line(error))
-        outcome = {
+        outcome: dict[str, object] = {
             "status": "no_tissue" if isinstance(error, NoTissueError) else "error",
             "message": f"{self.source}: {cause}",
             "label": None,
@@ -141,6 +177,8 @@ class Result(Record):
             "probability_error": None,
             "area_mm2": None,
             "largest_region_mm": None,
+            "area_note": "",
+            "pieces": [],
             "seconds": {"total": 0.0},
             "quality": Quality(needs_review=True, reasons=["it was not scored"]),
         }
@@ -161,7 +199,8 @@ class Result(Record):
             )
         note = f", {self.scan_note}" if self.scan_note else ""
         thresholds = f"; {self.thresholds}" if self.thresholds else ""
+        pieces = f"{self.pieces_in_words}, " if self.pieces_in_words else ""
         return (
-            f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}{thresholds}), "
+            f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}{thresholds}), {pieces}"
             f"{self.patches} patches{encoded}, {self.seconds.get('total', 0):.1f} s{note}{review}"
         )

@@ -4,7 +4,7 @@ const scene = JSON.parse(byId("scene").textContent);
 const canvas = byId("picture"), map = byId("map"), controls = [...document.querySelectorAll("#controls input")];
 const bounds = tiles ? [0, 0, tiles.width, tiles.height] : scene.box;
 const camera = new Camera(canvas, bounds, redraw);
-const MAP_PX = 170, BAR_PX = 150, OUTLINE = "#00e05a";
+const MAP_PX = 170, BAR_PX = 150, OUTLINE = "#00e05a", POSITIVE = "#ff8a80";
 let chosen = -1, frame = 0, remembering = 0;
 
 function loaded(picture) {
@@ -14,6 +14,7 @@ function loaded(picture) {
 }
 const [overview, scores, leftOut] = [scene.overview, scene.scores, scene.left_out].map(loaded);
 const closeUps = scene.spots.map((spot) => loaded(spot.close_up)).filter(Boolean);
+const pieces = [...document.querySelectorAll("[data-piece]")].map((button) => ({ button, box: JSON.parse(button.dataset.piece) }));
 
 function redraw() {
   byId("viewer").ariaBusy = "true";
@@ -51,10 +52,11 @@ function penFor(target, [left, top], scale) {
     },
     tag(text, box, colour) {
       // A corner at the very edge of the view keeps its number in sight.
-      const side = 18 * ratio, [x, y] = place(box).map((each) => (each < 0 ? each : Math.max(each, side)));
+      const side = 18 * ratio, width = Math.max(side, (8 * `${text}`.length + 6) * ratio);
+      const [x, y] = place(box).map((each, axis) => (each < 0 ? each : Math.max(each, axis ? side : width)));
       Object.assign(context, { font: `bold ${12 * ratio}px sans-serif`, textAlign: "center", textBaseline: "middle" });
-      Object.assign(context, { fillStyle: "#10151d" }).fillRect(x - side, y - side, side, side);
-      Object.assign(context, { fillStyle: colour }).fillText(text, x - side / 2, y - side / 2 + ratio);
+      Object.assign(context, { fillStyle: "#10151d" }).fillRect(x - width, y - side, width, side);
+      Object.assign(context, { fillStyle: colour }).fillText(text, x - width / 2, y - side / 2 + ratio);
     },
   };
 }
@@ -84,6 +86,11 @@ function drawFindings(pen) {
   const patchPx = scene.spots[0].peak[2] * camera.scale, strength = Math.max(0.3, Math.min(1.7, (24 / patchPx) ** 0.6));
   if (byId("show-scores").checked) pen.image(scores, { alpha: Math.min(1, byId("opacity").value * strength), smooth: scores.step * camera.scale < 1 });
   if (!byId("show-outlines").checked) return;
+  pieces.forEach(({ button, box }, index) => {
+    const colour = "positive" in button.dataset ? POSITIVE : "#fff";
+    pen.outline([ringOf(box)], colour, 1, [4, 6]);
+    pen.tag(`P${index + 1}`, box, colour);
+  });
   scene.spots.forEach((spot, index) => {
     const isChosen = index === chosen;
     if (!isChosen && !(spot.is_region && index < 9)) return;
@@ -176,6 +183,12 @@ document.addEventListener("keydown", (event) => {
 });
 for (const [id, key] of Object.entries({ "zoom-in": "+", "zoom-out": "-", fit: "f", cells: "c" })) byId(id).onclick = KEYS[key];
 for (const button of document.querySelectorAll("[data-spot]")) button.onclick = () => choose(Number(button.dataset.spot));
+for (const { button, box } of pieces) {
+  button.onclick = () => {
+    camera.centre(box, Math.min(1, 0.9 * camera.fitting(box)));
+    byId("viewer").scrollIntoView({ block: "nearest" });
+  };
+}
 for (const image of document.querySelectorAll("[data-close-up]")) {
   const { close_up: { uri, box }, peak } = scene.spots[image.dataset.closeUp], share = (length) => `${100 * length / peak[2]}%`;
   image.src = uri;

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,11 @@ from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import CohortError, UsageError
 from mil_engine.core.storage import temporary_name
 from mil_engine.model.bundle import MANIFEST, Bundle, Manifest, write_manifest
-from mil_engine.model.checked import Checked, Traits, unlikeness
+from mil_engine.model.checked import Checked
 from mil_engine.model.task import Task
+from mil_engine.scoring.judge import Measures, review_reasons
 from mil_engine.scoring.result import Result
 from mil_engine.validation import calibrate
-from mil_engine.validation.intervals import Doubles
 from mil_engine.validation.operating import OperatingPoint
 from mil_engine.validation.predictions import Prediction, patient_numbers
 
@@ -35,11 +36,12 @@ def require_enough(slides: Sequence[Slide], task: Task, point: OperatingPoint) -
     point.require_patients(slides, spare=-(-max(counts.values()) // MOST_FOLDS))
 
 
-def _traits(result: Result) -> Traits:
-    quality = result.quality
+def _measures(result: Result, manifest: Manifest) -> Measures:
+    """Those that the result was judged by."""
+    quality, logits = result.quality, manifest.calibration.logits(np.array([*result.probabilities.values()]))
     assert quality.distance is not None
     depth = np.array(quality.stain_depth, np.float32) if quality.stain_depth else None
-    return Traits(result.patches, quality.distance, np.array(quality.background, np.float32), depth)
+    return Measures(logits, result.patches, quality.distance, np.array(quality.background, np.float32), depth)
 
 
 @dataclass(frozen=True)
@@ -50,33 +52,30 @@ class Adaptation:
     results: Mapping[Slide, Result]
     point: OperatingPoint
 
-    def _probabilities(self, slides: Sequence[Slide]) -> Doubles:
-        return np.array([[*self.results[slide].probabilities.values()] for slide in slides])
+    @cached_property
+    def _measures(self) -> dict[Slide, Measures]:
+        return {slide: _measures(result, self.manifest) for slide, result in self.results.items()}
 
     def fitted(self, slides: Sequence[Slide]) -> Manifest:
-        earlier, traits = self.manifest, [_traits(self.results[slide]) for slide in slides]
-        logits = earlier.calibration.logits(self._probabilities(slides))
-        labels = np.array([slide.label for slide in slides])
+        earlier, measures = self.manifest, [self._measures[slide] for slide in slides]
+        logits, labels = np.array([each.logits for each in measures]), np.array([slide.label for slide in slides])
         calibration = calibrate.calibrate(
             logits, labels, earlier.task, self.point, allow_for_few=False, patients=patient_numbers(slides)
         )
         checked = Checked.around(
-            [each.patches for each in traits],
-            [each.background for each in traits],
-            [each.stain_depth for each in traits if each.stain_depth is not None],
+            None if earlier.checked and not earlier.checked.patches else [each.patches for each in measures],
+            [each.background for each in measures],
+            [each.stain_depth for each in measures if each.stain_depth is not None],
             earlier.checked.shifts if earlier.checked else [],
         )
-        summary = earlier.summary.usual_at([each.distance for each in traits])
+        summary = earlier.summary.usual_at([each.distance for each in measures])
         calibration = calibration.model_copy(update={"slides": len(slides)})
         return earlier.model_copy(update={"calibration": calibration, "checked": checked, "summary": summary})
 
     def _predict(self, slide: Slide, adapted: Manifest) -> Prediction:
-        earlier, result, (before,) = self.manifest, self.results[slide], self._probabilities([slide])
-        traits = _traits(result)
-        of_model = {*earlier.calibration.doubts(before), *unlikeness(traits, earlier.summary, earlier.checked)}
-        doubts = {*result.quality.reasons} - of_model or unlikeness(traits, adapted.summary, adapted.checked)
-        probabilities = adapted.calibration.probabilities(earlier.calibration.logits(before))
-        return Prediction.of(slide, probabilities, adapted.calibration, bool(doubts))
+        measures = self._measures[slide]
+        own = {*self.results[slide].quality.reasons} - {*review_reasons(self.manifest, measures, [])}
+        return Prediction.judged(slide, adapted, measures, sorted(own))
 
     def cross_validated(self) -> list[Prediction]:
         """Each slide as a bundle adapted without its patient would answer it.
@@ -91,7 +90,7 @@ class Adaptation:
             found |= {slide: replace(self._predict(slide, adapted), fold=str(number)) for slide in held}
         if len(self.manifest.task.classes) > 2:
             return [found[slide] for slide in slides]
-        logits = self.manifest.calibration.logits(self._probabilities(slides))
+        logits = np.array([self._measures[slide].logits for slide in slides])
         rankings = self.fitted(slides).calibration.probabilities(logits)
         return [replace(found[slide], ranking=ranking) for slide, ranking in zip(slides, rankings, strict=True)]
 

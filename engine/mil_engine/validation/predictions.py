@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.arrays import Floats, Ints, Mask
+from mil_engine.model.rules import Rules
 from mil_engine.model.task import Calibration, Task
 from mil_engine.outputs.text import csv_text
+from mil_engine.scoring.judge import Measures, review_reasons
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,16 @@ class Prediction:
     """The probabilities under a calibration that all the slides share, where `probabilities` are each of another."""
 
     @classmethod
-    def of(cls, slide: Slide, probabilities: NDArray[np.float64], calibration: Calibration, is_doubted: bool) -> Self:
-        """`is_doubted` is for reasons other than its probabilities."""
-        needs_review = is_doubted or bool(calibration.doubts(probabilities))
-        label = calibration.decide(probabilities)
-        return cls(slide, probabilities, label, needs_review=needs_review, calibration=calibration)
+    def of(cls, slide: Slide, probabilities: NDArray[np.float64], calibration: Calibration, needs_review: bool) -> Self:
+        return cls(
+            slide, probabilities, calibration.decide(probabilities), needs_review=needs_review, calibration=calibration
+        )
+
+    @classmethod
+    def judged(cls, slide: Slide, rules: Rules, measures: Measures, own: Sequence[str]) -> Self:
+        """As scoring would answer."""
+        probabilities = rules.calibration.probabilities(measures.logits)
+        return cls.of(slide, probabilities, rules.calibration, bool(review_reasons(rules, measures, own)))
 
     @property
     def is_between(self) -> bool:

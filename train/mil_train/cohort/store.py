@@ -12,14 +12,14 @@ from mil_engine.cohort.slides import Slide
 from mil_engine.core.arrays import Floats
 from mil_engine.core.errors import InputError, ModelError
 from mil_engine.core.threads import ordered_map
-from mil_engine.inputs.features.bag import Bag
+from mil_engine.inputs.features.bag import Bag, Layout
 from mil_engine.inputs.features.files import read_features
 from mil_engine.inputs.features.marks import bag_marks
 from mil_engine.inputs.source import Source
 from mil_engine.model.recipe import PeerRecipe, Recipe
-from mil_engine.model.task import FeatureSummary
+from mil_engine.scoring.judge import own_doubts
 
-MIN_SD = 0.1  # of the median sd, or a feature that is all but constant would magnify rounding noise
+SAMPLED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Moments:
     count: int
     mean: NDArray[np.float64]
     variance: NDArray[np.float64]
+    offsets: Floats
+    """Of a few of its patches from its mean."""
+    layout: Layout | None
+    doubts: list[str]
     shifts: frozenset[int]
     """The kinds of change among its twins."""
     stain_depth: Floats | None
@@ -50,7 +54,11 @@ class BagStore:
             self.peer = self.peer.joined(bag.peer)
             shifts = frozenset(bag.twins.shifts.tolist() if bag.twins else ())
             mean, variance = features.mean(0, np.float64), features.var(0).astype(float)
-            self.moments[source] = Moments(len(features), mean, variance, shifts, bag.stain_depth, bag_marks(bag))
+            offsets = features[:: -(-len(features) // SAMPLED_ROWS)] - mean.astype(np.float32)
+            doubts = own_doubts(bag.doubts, bag.damaged)
+            self.moments[source] = Moments(
+                len(features), mean, variance, offsets, bag.layout, doubts, shifts, bag.stain_depth, bag_marks(bag)
+            )
             if features.nbytes <= room:
                 self._kept[source], room = bag, room - features.nbytes
         assert first
@@ -71,14 +79,6 @@ class BagStore:
     def tensors(self, slides: Iterable[Slide], device: torch.device) -> Iterator[tuple[Slide, Tensor]]:
         """Features [N, D], which the caller must not change in place."""
         return ((slide, torch.from_numpy(bag.features).to(device)) for slide, bag in self.bags(slides))
-
-    def summary(self, slides: Sequence[Slide]) -> FeatureSummary:
-        """Mean and spread of these slides' patches, each slide counting alike."""
-        means = np.stack([self.moments[slide.source].mean for slide in slides])
-        sd = np.sqrt(means.var(0) + np.mean([self.moments[slide.source].variance for slide in slides], axis=0))
-        sd = np.maximum(sd, MIN_SD * np.median(sd[sd > 0]) if sd.any() else 1)
-        draft = FeatureSummary(mean=means.mean(0).tolist(), sd=sd.tolist(), usual_distance=0, limit=0)
-        return draft.usual_at([draft.distance(mean) for mean in means])
 
 
 def require_same(source: Source, bag: Bag, recipe: Recipe | None, width: int, peer: PeerRecipe, other: str) -> None:

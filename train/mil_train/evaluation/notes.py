@@ -1,6 +1,6 @@
 """What a run says of its own making."""
 
-from mil_engine.model.card import thresholds
+from mil_engine.model.card import sizes, thresholds
 from mil_engine.validation.calibrate import MIN_SLIDES
 from mil_train.training.fit import Fitted
 
@@ -9,9 +9,7 @@ def findings(fitted: Fitted) -> list[str]:
     """What the held-out slides decided."""
     checked, lines = fitted.checkpoint.about.checked, []
     assert checked
-    lines.append(
-        "Checked on slides of {:,} to {:,} patches; far smaller or larger ones need review".format(*checked.patches)
-    )
+    lines.append(f"Sizes: {sizes(checked)}")
     lines.append(f"Thresholds: {thresholds(fitted.checkpoint.about.task, fitted.checkpoint.about.calibration)}")
     if fitted.influence:
         lines.append("Votes: " + ", ".join(f"{name} {share:.0%}" for name, share in fitted.influence.items()))

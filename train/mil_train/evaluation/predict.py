@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from mil_engine.backends.base import HeadOutputs
 from mil_engine.cohort.columns import key
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.arrays import Mask
@@ -15,8 +16,8 @@ from mil_engine.core.machine import cores
 from mil_engine.core.threads import ordered_map
 from mil_engine.inputs.features.bag import Bag
 from mil_engine.inputs.source import Source
-from mil_engine.model.checked import Traits, unlikeness
 from mil_engine.model.task import Task
+from mil_engine.scoring.judge import measure, own_doubts
 from mil_engine.validation.predictions import Prediction
 from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations
@@ -60,15 +61,15 @@ def predict(
     @torch.no_grad()
     def one(read: tuple[Slide, Bag]) -> Prediction:
         slide, bag = read
-        logits, scores, _ = ensemble(torch.from_numpy(bag.features).to(device))
-        probabilities = about.calibration.probabilities(logits[0].cpu().numpy())
-        traits = Traits.of(scores.cpu().numpy(), bag.stain_depth, about.summary.distance(bag.features.mean(0)))
-        is_doubted = bool(bag.doubts or bag.damaged or unlikeness(traits, about.summary, about.checked))
+        logits, scores, attention = (each.cpu().numpy() for each in ensemble(torch.from_numpy(bag.features).to(device)))
+        measures = measure(
+            about, HeadOutputs(logits, scores, attention, bag.features.mean(0)), bag.layout, bag.stain_depth
+        )
         truth = _outlined(annotations, files, slide, bag, about.task) if annotations else None
         if annotations and truth is None and about.task.has_negative and slide.label == 0:
             truth = np.zeros(len(scores), bool)
-        prediction = Prediction.of(slide, probabilities, about.calibration, is_doubted)
-        return replace(prediction, patch_scores=scores.amax(1).cpu().numpy(), patch_truth=truth)
+        prediction = Prediction.judged(slide, about, measures, own_doubts(bag.doubts, bag.damaged))
+        return replace(prediction, patch_scores=scores.max(1), patch_truth=truth)
 
     with threads(1):
         predictions = list(ordered_map(one, store.bags(slides), min(cores(), MOST_AT_ONCE) if device == CPU else 1))

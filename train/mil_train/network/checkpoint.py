@@ -9,17 +9,15 @@ from typing import Self
 import torch
 
 from mil_engine.core.errors import MilError, ModelError, UsageError, first_line
-from mil_engine.core.records import Record
 from mil_engine.core.storage import require_version, write_bytes
 from mil_engine.model.card import Card
-from mil_engine.model.checked import Checked
 from mil_engine.model.recipe import PeerRecipe, Recipe
-from mil_engine.model.task import Calibration, FeatureSummary, Task
+from mil_engine.model.rules import Rules
 from mil_train.config import BackboneName, ModelConfig
 from mil_train.network.ensemble import Blend, Ensemble
 from mil_train.network.model import Network
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def save_tensors(path: Path, content: object) -> None:
@@ -28,15 +26,11 @@ def save_tensors(path: Path, content: object) -> None:
     write_bytes(path, buffer.getvalue())
 
 
-class Description(Record):
+class Description(Rules):
     method: str
     backbone: BackboneName
     model: ModelConfig
-    task: Task
-    calibration: Calibration
-    summary: FeatureSummary
     recipe: Recipe | None
-    checked: Checked | None = None
     peer: PeerRecipe = PeerRecipe()
     trained_on: list[str] = []
     """The training slides' marks, which are hashes of their content."""

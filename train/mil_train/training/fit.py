@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -19,13 +19,15 @@ from mil_engine.core.machine import cores
 from mil_engine.core.storage import digest
 from mil_engine.inputs.features.bag import SHIFTS
 from mil_engine.inputs.source import Source
-from mil_engine.model.checked import Checked, background
+from mil_engine.model.checked import Checked, background, log_odds
 from mil_engine.model.task import Task
+from mil_engine.scoring.judge import Measures
 from mil_engine.validation.calibrate import calibrate, spread, weigh_votes
 from mil_engine.validation.operating import OperatingPoint
-from mil_engine.validation.predictions import patient_numbers
+from mil_engine.validation.predictions import Prediction, patient_numbers
 from mil_train.cohort.splits import Division, divide, why_few_held_out
-from mil_train.cohort.store import BagStore
+from mil_train.cohort.store import BagStore, Moments
+from mil_train.cohort.summary import summarise
 from mil_train.config import Config
 from mil_train.methods.mixture import SharePrior
 from mil_train.network.checkpoint import Checkpoint, Description
@@ -33,6 +35,7 @@ from mil_train.network.ensemble import Blend, Ensemble, vote_priors
 from mil_train.network.model import Network
 from mil_train.training.device import CPU, training_device
 from mil_train.training.loop import ROUNDS, History, Trainer
+from mil_train.training.peaks import SeenPeaks, fit_peaks
 from mil_train.training.regression import Regression, fit_regressions, lesion_share
 from mil_train.training.samples import has_large_steps, pool_bytes, usable_outlines
 from mil_train.training.scaling import ScaledBags
@@ -46,8 +49,8 @@ NO_OUTLINES: Mapping[Source, Mask] = MappingProxyType({})
 class Fitted:
     checkpoint: Checkpoint
     histories: list[History]
-    validation: dict[Slide, Floats]
-    """Each validation slide's logits, from the members that did not train on it."""
+    validation: list[Prediction]
+    """From the members that did not train on each slide. They chose their round on it, so it flatters a little."""
     stopped_early: bool
     influence: dict[str, float]
     """Each vote's share in the spread of the slides' logits; empty if the votes were not weighed."""
@@ -78,32 +81,41 @@ def _blend(bags: ScaledBags, slides: Sequence[Slide], task: Task, regressions: S
     return blend
 
 
+@dataclass(frozen=True)
+class _Judged:
+    """A slide, as one member scores it."""
+
+    votes: Floats
+    """[V, classes]"""
+    patch_scores: Floats
+
+
 def _judged(
     store: BagStore, slides: Sequence[Slide], network: Network, regression: Regression, blend: Blend | None
-) -> list[tuple[Slide, Floats, Floats]]:
-    """Each slide with one member's votes [V, classes], and the background of its patch scores [K]."""
-    found = []
+) -> dict[Slide, _Judged]:
+    found = {}
     for slide, features in store.tensors(slides, network.mean.device):
         out = network.on_raw(features)
         votes = network.class_logits(out)
         if blend:
             votes = torch.cat([blend.network_votes(network, out), regression(features.mean(0, keepdim=True))])
-        found.append((slide, votes.cpu().numpy(), background(network.patch_logits(out).sigmoid().cpu().numpy())))
+        found[slide] = _Judged(votes.cpu().numpy(), network.patch_logits(out).sigmoid().cpu().numpy())
     return found
 
 
-def _checked(store: BagStore, slides: Sequence[Slide], backgrounds: Sequence[Floats], config: Config) -> Checked:
-    known = [store.moments[slide.source] for slide in slides]
+def _checked(known: Sequence[Moments], backgrounds: Sequence[Floats], by_share: bool, config: Config) -> Checked:
+    """Size is a reason for review only where a lesion counts `by_share` alone."""
     shifts = sorted({shift for each in known for shift in each.shifts}) if config.model.damping else []
     depths = [each.stain_depth for each in known if each.stain_depth is not None]
-    return Checked.around([each.count for each in known], backgrounds, depths, [SHIFTS[shift] for shift in shifts])
+    sizes = [each.count for each in known] if by_share else None
+    return Checked.around(sizes, backgrounds, depths, [SHIFTS[shift] for shift in shifts])
 
 
 @dataclass(frozen=True)
 class _Member:
     network: Network
     history: History
-    judged: list[tuple[Slide, Floats, Floats]]
+    judged: dict[Slide, _Judged]
 
 
 class _Preparation:
@@ -115,7 +127,7 @@ class _Preparation:
         self.slides, self.task, self.divisions = slides, task, plan(slides, task, config)
         first = self.divisions[0]
         self.used = [*first.labelled, *first.unlabelled, *first.validation]
-        self.summary = store.summary(self.used)
+        self.summary, self.distances = summarise(store, self.used)
         self.bags = bags = ScaledBags(store, self.used, self.summary, config, device)
         self.regressions = fit_regressions(bags, self.divisions)
         self.share = SharePrior.around(lesion_share(bags, self.divisions, self.regressions) if task.has_negative else 0)
@@ -189,21 +201,27 @@ def _assembled(prepared: _Preparation, trained: Sequence[_Member]) -> Fitted:
     store, slides, task, config = prepared.bags.store, prepared.slides, prepared.task, prepared.config
     summary, blend, held_out, first = prepared.summary, prepared.blend, prepared.held_out, prepared.divisions[0]
     members, histories = [each.network for each in trained], [each.history for each in trained]
-    judged: dict[Slide, list[tuple[Floats, Floats]]] = {}
-    for slide, votes, level in (found for each in trained for found in each.judged):
-        judged.setdefault(slide, []).append((votes, level))
+    judged: dict[Slide, list[_Judged]] = {}
+    for slide, found in (pair for each in trained for pair in each.judged.items()):
+        judged.setdefault(slide, []).append(found)
 
-    labels = np.array([slide.label for slide in judged], np.int64)
-    votes, backgrounds = (
-        np.array([np.mean([each[part] for each in found], axis=0) for found in judged.values()]) for part in (0, 1)
-    )
-    logits, influence = votes[:, 0], {}
+    labels, known = np.array([slide.label for slide in judged], np.int64), [store.moments[s.source] for s in judged]
+    votes = np.array([np.mean([each.votes for each in found], axis=0) for found in judged.values()])
+    scores = [np.mean([each.patch_scores for each in found], axis=0) for found in judged.values()]
+    logits, influence, peaks, backgrounds = votes[:, 0], {}, None, list(map(background, scores))
     if blend:
         priors = vote_priors(task)
         weights = weigh_votes(votes, list(priors.values()), labels, task).astype(np.float32)
         blend.weights.copy_(torch.from_numpy(weights))
         logits, reach = (weights * votes).sum(1), spread(weights * votes)
         influence = dict(zip(priors, (reach / reach.sum()).tolist(), strict=True))
+    if blend and task.has_negative:
+        # A layout of its own lets go of the neighbours, which take far more memory than the coordinates.
+        seen = [
+            SeenPeaks.of(log_odds(its), each.layout and replace(each.layout))
+            for its, each in zip(scores, known, strict=True)
+        ]
+        peaks, logits = fit_peaks(seen, labels, logits)
     point = OperatingPoint.model_validate(config, from_attributes=True)
     calibration = calibrate(logits, labels, task, point, patients=patient_numbers(judged))
     about = Description(
@@ -216,8 +234,15 @@ def _assembled(prepared: _Preparation, trained: Sequence[_Member]) -> Fitted:
         recipe=store.recipe,
         peer=store.peer,
         trained_on=sorted({mark for slide in slides for mark in store.moments[slide.source].marks}),
-        checked=_checked(store, list(judged), list(backgrounds), config),
+        checked=_checked(known, backgrounds, task.has_negative and not peaks, config),
+        peaks=peaks,
     )
-    validation = dict(zip(judged, logits, strict=True)) if held_out else {}
+    validation = [
+        Prediction.judged(
+            slide, about, Measures(own, each.count, prepared.distances[slide], level, each.stain_depth), each.doubts
+        )
+        for slide, own, level, each in zip(judged, logits, backgrounds, known, strict=True)
+        if held_out
+    ]
     checkpoint = Checkpoint(about, Ensemble(members, blend).cpu().eval())
     return Fitted(checkpoint, histories, validation, first.stops_early, influence)

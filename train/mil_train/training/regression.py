@@ -1,5 +1,6 @@
 """A logistic regression on a slide's mean features: a vote in the ensemble, and a first look at the lesions."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -57,8 +58,9 @@ def lesion_share(bags: ScaledBags, divisions: Sequence[Division], regressions: S
     """A low estimate of the share of a positive slide's patches that show its class, from held-out slides.
 
     Half of a negative slide's patches score above the median of such patches. A positive slide has that much more.
+    Whole slides score high or low by chance too, and a share that is too high teaches normal tissue as lesion.
     """
-    above: dict[bool, list[float]] = {False: [], True: []}
+    patients: dict[tuple[bool, str], list[float]] = defaultdict(list)
     for division, regression in zip(divisions, regressions, strict=True):
         scores = {}
         for slide, features in bags.store.tensors(division.validation, bags.device):
@@ -67,8 +69,9 @@ def lesion_share(bags: ScaledBags, divisions: Sequence[Division], regressions: S
         if negative := [values for slide, values in scores.items() if not slide.label]:
             median = torch.cat(negative).median()
             for slide, values in scores.items():
-                above[bool(slide.label)].append((values > median).float().mean().item())
-    if min(map(len, above.values())) < 2:
+                patients[bool(slide.label), slide.patient].append((values > median).float().mean().item())
+    above = [[np.mean(shares) for (its, _), shares in patients.items() if its == kind] for kind in (False, True)]
+    if min(map(len, above)) < 2:
         return 0
-    error = np.sqrt(sum(np.var(shares, ddof=1) / len(shares) for shares in above.values()))
+    error = np.sqrt(sum(np.var(shares, ddof=1) / len(shares) for shares in above))
     return float(2 * (np.mean(above[True]) - np.mean(above[False]) - error))

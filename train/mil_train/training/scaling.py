@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mil_engine.cohort.slides import Slide
-from mil_engine.model.task import FeatureSummary
+from mil_engine.model.summary import FeatureSummary
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config
 from mil_train.network.model import Network

@@ -1,9 +1,14 @@
 """One slide's features, with what is known of where they came from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
 
 from mil_engine.core.arrays import Floats, Ints
+from mil_engine.core.neighbours import Neighbours
 from mil_engine.core.records import Record
 from mil_engine.model.recipe import PeerRecipe, Recipe
 
@@ -26,6 +31,25 @@ class Layout:
     """Whether `mpp` is the user's word."""
     focus: Floats | None = None
     """[N]"""
+
+    @cached_property
+    def pitch(self) -> float:
+        """From one patch to the next. `size` is rounded, and that would add up across a slide."""
+        steps = np.concatenate([np.diff(np.unique(axis)) for axis in self.coords.T])
+        steps = steps[np.abs(steps - self.size) <= 1]
+        return float(np.clip(steps.mean(), self.size - 0.5, self.size + 0.5)) if len(steps) else self.size
+
+    @cached_property
+    def places(self) -> Ints:
+        """[N, 2]: each patch's nearest (column, row), from 0."""
+        return np.asarray(np.rint((self.coords - self.coords.min(axis=0)) / self.pitch), np.int64)
+
+    @cached_property
+    def neighbours(self) -> Neighbours:
+        return Neighbours(self.places)
+
+    def of_rows(self, rows: Ints) -> Self:
+        return replace(self, coords=self.coords[rows], focus=None if self.focus is None else self.focus[rows])
 
 
 @dataclass(frozen=True)

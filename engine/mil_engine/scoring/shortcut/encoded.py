@@ -6,8 +6,8 @@ import numpy as np
 
 from mil_engine.backends.base import Heads, RunRows
 from mil_engine.core.arrays import Floats, Ints, Mask
-from mil_engine.model.bundle import Manifest
 from mil_engine.model.checked import log_odds, scores_of
+from mil_engine.model.rules import Rules
 from mil_engine.scoring.judge import require_finite
 
 FEW = 4
@@ -17,15 +17,15 @@ Encode = Callable[[Ints], Floats]
 
 
 class EncodedPatches:
-    def __init__(self, count: int, encode: Encode, heads: Heads, manifest: Manifest) -> None:
+    def __init__(self, count: int, encode: Encode, heads: Heads, rules: Rules) -> None:
         self._encode, self.heads = encode, heads
         # In the order of encoding, so that the rest is never touched and takes no memory.
-        self._table = np.empty((count, len(manifest.summary.mean)), np.float32)
+        self._table = np.empty((count, len(rules.summary.mean)), np.float32)
         self._places = np.full(count, -1)
         self.known: Mask = np.zeros(count, bool)
         self.sampled: Mask = np.zeros(count, bool)
         """The known patches that were chosen by their place or by chance, and so speak for others."""
-        self.logits: Floats = np.zeros((count, len(manifest.task.scored)), np.float32)
+        self.logits: Floats = np.zeros((count, len(rules.task.scored)), np.float32)
         """[N, K]: the log odds of the known patches' scores."""
 
     @property

@@ -1,19 +1,19 @@
 """One slide's way through the shortcut: a lattice first, and then more only where the answer needs it."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mil_engine.backends.base import HeadOutputs, Heads
+from mil_engine.backends.base import HeadOutputs, Heads, RunRows
 from mil_engine.core.arrays import Floats, Mask
 from mil_engine.inputs.features.bag import Layout
-from mil_engine.model.bundle import Manifest
-from mil_engine.model.checked import log_odds, scores_of, unlikeness
-from mil_engine.scoring.regions import grid_places, pitch
+from mil_engine.model.checked import log_odds, scores_of
+from mil_engine.model.rules import Rules
+from mil_engine.scoring.judge import Measures, measure, review_reasons, slide_logits
 from mil_engine.scoring.shortcut.closer import Chooser
 from mil_engine.scoring.shortcut.encoded import Encode, EncodedPatches
 from mil_engine.scoring.shortcut.guesses import Guesser
@@ -37,31 +37,33 @@ class Unencoded:
     layout: Layout
     appearance: Floats
     stain_depth: Floats | None
-    has_doubts: bool
-    """Whether it needs review whatever its patches score."""
+    doubts: Sequence[str]
+    """Why it needs review whatever its patches score."""
 
 
 @dataclass(frozen=True)
 class Shortened:
     shown: HeadOutputs
     """With a guess for each patch that was not encoded, for the heatmap."""
-    judged: HeadOutputs
+    measures: Measures
     """With a stand-in for each, for the answer."""
+    parts: Callable[[], RunRows]
+    """Makes ready to run the heads on some of the slide's places, with those stand-ins."""
     exact: Mask
     promise: Promise
 
 
 class Shortcut:
-    def __init__(self, slide: Unencoded, encode: Encode, heads: Heads, manifest: Manifest, lesion_mm: float) -> None:
+    def __init__(self, slide: Unencoded, encode: Encode, heads: Heads, rules: Rules, lesion_mm: float) -> None:
         assert slide.layout.mpp
-        self._slide, self._manifest, self._cells = slide, manifest, Cells(grid_places(slide.layout))
-        count, patch_mm = len(self._cells), pitch(slide.layout) * slide.layout.mpp / 1000
+        self._slide, self._rules, self._cells = slide, rules, Cells(slide.layout.places)
+        count, patch_mm = len(self._cells), slide.layout.pitch * slide.layout.mpp / 1000
         enough_sampled_mm = 2 * patch_mm * math.sqrt(count / FEWEST_SAMPLED / CELLS_PER_SQUARE_RADIUS)
         self._promised_mm = min(lesion_mm, math.ceil(100 * enough_sampled_mm) / 100)
         self._radius = self._promised_mm / patch_mm / 2
         usual_mm = max(self._promised_mm, min(lesion_mm, LESION_MM))  # so that equal promises had equal searches
         self._smallest_radius = min(self._radius, SMALLEST_SOUGHT * usual_mm / patch_mm / 2)
-        self._encoded = EncodedPatches(count, encode, heads, manifest)
+        self._encoded = EncodedPatches(count, encode, heads, rules)
         self._guesser = Guesser(self._cells, slide.appearance, self._radius)
         self._chooser = Chooser(self._encoded, self._cells, self._guesser)
 
@@ -71,7 +73,7 @@ class Shortcut:
         if not encoded.scores_stand_alone():
             return self._whole("this model scores a patch by all the others")
         while encoded.count < MOST_ENCODED * len(cells):
-            estimate = Estimate(encoded, self._guesses(), self._manifest)
+            estimate = Estimate(encoded, self._guesses(), self._measured, self._rules.calibration.scale)
             if self._look_at_lesions(estimate):
                 continue
             if not searched and (searched := self._search(estimate)):
@@ -81,36 +83,41 @@ class Shortcut:
             self._chooser.sample_more(estimate.outputs)
         return self._whole("most of its patches were needed anyway")
 
+    def _measured(self, outputs: HeadOutputs, sampled: float | None) -> Measures:
+        return measure(self._rules, outputs, self._slide.layout, self._slide.stain_depth, sampled)
+
     def _whole(self, because: str) -> Shortened:
         self._encoded.add(~self._encoded.known)
         whole = self._encoded.bags()(np.arange(len(self._cells)))
-        return Shortened(whole, whole, self._encoded.known, Promise(whole_because=because))
+        return Shortened(
+            whole, self._measured(whole, None), self._encoded.bags, self._encoded.known, Promise(whole_because=because)
+        )
 
     def _guesses(self) -> Floats:
         """[N]: of the log odds that decide the answer most, which are any lesion's or the commonest subtype's."""
         logits = self._encoded.logits
         guesses = self._guesser.guess(logits, self._encoded.known)
-        if self._manifest.task.has_negative:
+        if self._rules.task.has_negative:
             return np.asarray(guesses.max(axis=1))
         return np.asarray(guesses[:, logits.sum(axis=0).argmax()])
 
     def _label(self, logits: NDArray[Any]) -> int:
-        return self._manifest.calibration.decide(self._manifest.calibration.probabilities(logits))
+        return self._rules.calibration.decide(self._rules.calibration.probabilities(logits))
 
     def _verdict(self, logits: NDArray[Any]) -> tuple[int, list[str]]:
         """The label, and the doubts about the threshold."""
-        return self._label(logits), self._manifest.calibration.doubts(self._manifest.calibration.probabilities(logits))
+        return self._label(logits), self._rules.calibration.doubts(self._rules.calibration.probabilities(logits))
 
     def _awaits_lesions(self, label: int) -> bool:
         """Whether one more lesion could give another label."""
-        return self._manifest.task.has_negative and (not label or self._manifest.task.has_grades)
+        return self._rules.task.has_negative and (not label or self._rules.task.has_grades)
 
     def _look_at_lesions(self, estimate: Estimate) -> bool:
         """Returns whether anything was encoded."""
         label, before = self._label(estimate.logits), self._encoded.count
         if self._awaits_lesions(label):
             self._chooser.follow_peaks()
-        if self._manifest.task.has_negative and label:
+        if self._rules.task.has_negative and label:
             self._chooser.trace_regions(self._slide.layout, label - 1)
         return self._encoded.count > before
 
@@ -119,11 +126,13 @@ class Shortcut:
         verdict = label, _ = self._verdict(estimate.logits)
         if not self._awaits_lesions(label):
             return False
-        lesions = HiddenLesions(self._encoded, self._cells, self._manifest.summary)
+        lesions = HiddenLesions(self._encoded, self._cells, self._rules)
 
         def could_matter(radius: float) -> bool:
-            found = lesions.logits(estimate.bag, radius)
-            return any(each is None or self._verdict(each) != verdict for each in found)
+            return any(
+                each is None or self._verdict(slide_logits(self._rules, each, self._slide.layout)) != verdict
+                for each in lesions.outputs(estimate.bag, radius)
+            )
 
         if not could_matter(self._radius):
             return False
@@ -137,26 +146,28 @@ class Shortcut:
 
         Where the whole error lies near the threshold, the answer is that a person must look, whichever the label.
         """
-        manifest, calibration, label = self._manifest, self._manifest.calibration, self._label(estimate.logits)
+        calibration, label = self._rules.calibration, self._label(estimate.logits)
         extremes = calibration.probabilities(estimate.extreme_logits())
         if all(map(calibration.is_close, extremes)):
             return True
         safety = 1 if calibration.is_close(calibration.probabilities(estimate.logits)) else LABEL_SAFETY
         if any(self._label(logits) != label for logits in estimate.extreme_logits(safety)):
             return False
-        flags = {
-            self._slide.has_doubts
-            or bool(calibration.doubts(each) or unlikeness(traits, manifest.summary, manifest.checked))
-            for each, traits in product(extremes, estimate.extreme_traits(self._slide.stain_depth))
-        }
+        flags = {bool(review_reasons(self._rules, each, self._slide.doubts)) for each in estimate.extremes()}
         return len(flags) == 1
 
     def _shortened(self, estimate: Estimate, searched: bool) -> Shortened:
-        judged, known, probabilities = estimate.outputs, self._encoded.known, self._manifest.calibration.probabilities
+        judged, known, probabilities = estimate.outputs, self._encoded.known, self._rules.calibration.probabilities
         logs = np.c_[log_odds(judged.patch_scores), np.log(judged.attention + LEAST_ATTENTION)]
         filled = self._guesser.filled(logs, known)
         scores = np.where(known[:, None], judged.patch_scores, scores_of(filled[:, :-1]))
         attention = np.exp(filled[:, -1])
         shown = replace(judged, patch_scores=scores, attention=attention / attention.sum())
         error = np.abs(probabilities(estimate.extreme_logits()) - probabilities(estimate.logits)).max()
-        return Shortened(shown, judged, known, Promise(self._promised_mm, math.ceil(1000 * error) / 1000, searched))
+        promise = Promise(self._promised_mm, math.ceil(1000 * error) / 1000, searched)
+
+        def parts() -> RunRows:
+            run = self._encoded.bags()
+            return lambda rows: run(estimate.bag[rows])
+
+        return Shortened(shown, estimate.measures, parts, known, promise)

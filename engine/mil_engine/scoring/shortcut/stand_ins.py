@@ -5,7 +5,7 @@ predictive mean matching. So the heads see every place of the slide, with real f
 do. Bags that borrow from random halves of the sampled patches show how much the answer hangs on which ones were met.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from mil_engine.backends.base import HeadOutputs
 from mil_engine.core.arrays import Floats, Ints, Mask
-from mil_engine.model.bundle import Manifest
-from mil_engine.model.checked import Traits, background
+from mil_engine.scoring.judge import Measures
 from mil_engine.scoring.shortcut.encoded import EncodedPatches
 
 LENDERS = 16  # a patch borrows from one of this many, whose guesses are nearest to its own
@@ -24,6 +23,9 @@ STRIDE = 7  # through those, so that a few borrowers already take from both side
 HALVES = 6
 WIDENING = 2.8  # from a standard error, known from so few halves, to a 95% interval
 RARE_PATCHES = 6.0  # what patches too rare to be met add to the error of the calibrated log odds, times the root of n
+
+Measured = Callable[[HeadOutputs, float | None], Measures]
+"""Of a whole bag in the slide's places, given how many distinct patches it is worth."""
 
 
 def lenders(guesses: Floats, known: Mask, lending: Ints, turn: int = 0) -> Ints:
@@ -44,29 +46,37 @@ def _halves(lending: Ints) -> Iterator[Ints]:
         yield from (lending[is_first], lending[~is_first])
 
 
+def _figures(measures: Measures) -> NDArray[np.float64]:
+    return np.asarray(
+        np.r_[measures.logits - measures.logits.mean(), measures.distance, measures.background], np.float64
+    )
+
+
 class Estimate:
     """The heads on a bag with stand-ins. It holds until more patches are encoded."""
 
-    def __init__(self, encoded: EncodedPatches, guesses: Floats, manifest: Manifest) -> None:
+    def __init__(self, encoded: EncodedPatches, guesses: Floats, measured: Measured, scale: float) -> None:
+        """`scale` is the calibration's."""
         self._encoded, self._guesses, self._known = encoded, guesses, encoded.known
-        self._summary, self._scale = manifest.summary, manifest.calibration.scale
+        self._measured, self._scale = measured, scale
         lending = np.flatnonzero(encoded.sampled)[np.argsort(guesses[encoded.sampled], kind="stable")]
         # A patch in a lesion that has been traced is guessed higher than any unknown one, and speaks for none of them.
         alike = np.searchsorted(guesses[lending], guesses[~self._known].max(), side="right")
         self._lending = lending[: max(alike, len(lending) // 2)]
         self.bag = lenders(guesses, self._known, self._lending)
         self.outputs = encoded.bags()(self.bag)
-        self.logits = self.outputs.bag_logits[0]
+        self.measures = self._measures(self.bag, self.outputs)
+        self.logits = self.measures.logits
 
-    def _figures(self, outputs: HeadOutputs) -> NDArray[np.float64]:
-        logits, distance = outputs.bag_logits[0], self._summary.distance(outputs.feature_mean)
-        return np.asarray(np.r_[logits - logits.mean(), distance, background(outputs.patch_scores)], np.float64)
+    def _measures(self, bag: Ints, outputs: HeadOutputs) -> Measures:
+        return self._measured(outputs, len(bag) ** 2 / float((np.bincount(bag) ** 2).sum()))
 
     @cached_property
     def _errors(self) -> list[NDArray[np.float64]]:
         """Half the width of a 95% interval: of the logits, the distance and the background."""
         bags = (lenders(self._guesses, self._known, half, turn) for turn, half in enumerate(_halves(self._lending)))
-        changes = [self._figures(outputs) for outputs in map(self._encoded.bags(), bags)] - self._figures(self.outputs)
+        run = self._encoded.bags()
+        changes = [_figures(self._measures(bag, run(bag))) for bag in bags] - _figures(self.measures)
         errors = WIDENING * np.sqrt(np.mean(changes**2, axis=0) / (1 - self._known.mean()))
         return np.split(errors, len(self.logits) + np.arange(2))
 
@@ -77,12 +87,9 @@ class Estimate:
         gains = times * error * (2 * np.eye(len(error)) - 1)
         return np.asarray(self.logits + np.r_[gains, -gains])
 
-    def extreme_traits(self, stain_depth: Floats | None) -> Iterator[Traits]:
-        traits = Traits.of(self.outputs.patch_scores, stain_depth, self._summary.distance(self.outputs.feature_mean))
-        _, (distance_error,), background_error = self._errors
-        for far, high in product((-1, 1), repeat=2):
-            yield replace(
-                traits,
-                distance=traits.distance + far * distance_error,
-                background=traits.background + high * background_error.astype(np.float32),
-            )
+    def extremes(self) -> Iterator[Measures]:
+        """At each corner of the errors."""
+        own, (_, (distance_error,), background_error) = self.measures, self._errors
+        for logits, far, high in product(self.extreme_logits(), (-1, 1), (-1, 1)):
+            background = own.background + high * background_error.astype(np.float32)
+            yield replace(own, logits=logits, distance=own.distance + far * distance_error, background=background)

@@ -10,6 +10,7 @@ from mil_train.network.backbones.base import Backbone, BagOutput
 from mil_train.network.packing import ONE_BAG, Packing
 
 SPEED_UP = 10  # two numbers have further to go than a matrix's entries, at the same learning rate
+SMALL_BAG, MOST_GAIN = 400, 10
 
 
 class MaxPool(Backbone):
@@ -30,6 +31,7 @@ class SoftMaxPool(MaxPool):
     """log mean exp, which is near the maximum when one patch stands out, with a learned scale and offset.
 
     The slide's label reaches the patch logits only faintly: at full strength they memorise the hardest slides.
+    A large bag passes more of it, or a kind of lesion that the first pseudo-labels miss is never learned.
     """
 
     def __init__(self, config: ModelConfig, channels: int) -> None:
@@ -39,7 +41,8 @@ class SoftMaxPool(MaxPool):
 
     def pool(self, scores: Tensor, packing: Packing) -> Tensor:
         if self.training:
-            scores = scores.detach().lerp(scores, self.pull)
+            gain = ((packing.sizes(scores) / SMALL_BAG) ** 2).clamp(1, MOST_GAIN)
+            scores = scores.detach().lerp(scores, packing.to_rows(self.pull * gain).clamp(max=1))
         top = packing.amax(scores.detach())
         below = scores - packing.to_rows(top)
         if self.sharpens:

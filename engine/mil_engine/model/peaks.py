@@ -1,0 +1,74 @@
+"""A slide's peak, which is its best group of patches, as evidence of a lesion that is too small to count by its share.
+
+The peak of a normal slide rises with the log of its size, since there are more places for a false alarm. Less that
+rise, a peak means the same on a slide of any size.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mil_engine.core.arrays import Floats
+from mil_engine.core.neighbours import AROUND, Neighbours
+from mil_engine.core.records import Record
+
+GROUP = len(AROUND)
+
+
+@dataclass(frozen=True)
+class Peak:
+    heights: Floats
+    """For each scored class, the group's mean log odds."""
+    places: int
+    """How many there were to choose from."""
+
+    @property
+    def height(self) -> float:
+        return float(self.heights.max())
+
+
+def _best_group(log_odds: Floats, neighbours: Neighbours | None) -> float:
+    """The slide's median patch stands in for glass, and for the patches that a very small bag lacks."""
+    if neighbours is None:
+        filled = np.r_[log_odds, np.full(max(0, GROUP - len(log_odds)), np.median(log_odds))]
+        return float(np.partition(filled, -GROUP)[-GROUP:].mean())
+    cells = neighbours.highest(log_odds)
+    return float(neighbours.mean_around(cells, float(np.median(cells))).max())
+
+
+def peak_of(log_odds: Floats, neighbours: Neighbours | None) -> Peak:
+    """From the patches' [N, K]. A group is 3 x 3 patches, or any nine where their places are unknown."""
+    heights = np.array([_best_group(each, neighbours) for each in log_odds.T], np.float32)
+    return Peak(heights, len(neighbours or log_odds))
+
+
+class PeakScale(Record):
+    """A peak's logit is slope * (height - rise * log(places) - even)."""
+
+    rise: float
+    even: float
+    slope: float
+
+    def added(self, logits: Floats, peak: Peak) -> Floats:
+        """Either a large share or a high peak makes a slide positive, so their odds add up. `logits` is [classes].
+
+        The positive classes divide the peak's odds by their own logits and heights.
+        """
+        logit = logits[0] + self.slope * (peak.height - self.rise * math.log(peak.places) - self.even)
+        claims = logits[1:] + peak.heights
+        positive = np.logaddexp(logits[1:], logit + claims - np.logaddexp.reduce(claims))
+        return np.asarray(np.r_[logits[0], positive], np.float32)
+
+
+class Peaks(Record):
+    placed: PeakScale | None
+    """None unless all the training slides had coordinates."""
+    unplaced: PeakScale
+    lesion: float
+    """The log odds that the patches of a clear lesion have."""
+
+    def added(self, logits: Floats, log_odds: Floats, neighbours: Neighbours | None) -> Floats:
+        if self.placed and neighbours:
+            return self.placed.added(logits, peak_of(log_odds, neighbours))
+        return self.unplaced.added(logits, peak_of(log_odds, None))
