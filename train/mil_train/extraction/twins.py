@@ -1,4 +1,4 @@
-"""Encoding a few of a slide's patches again, as another stain or scanner would show them."""
+"""Encoding a few of a slide's patches again, as another stain and scanner would show them."""
 
 import io
 import zlib
@@ -9,7 +9,7 @@ from PIL import Image, ImageFilter
 
 from mil_engine.backends.base import Encoder
 from mil_engine.core.arrays import Floats, Pixels
-from mil_engine.inputs.features.bag import SHIFTS, Twins
+from mil_engine.inputs.features.bag import SHIFTS, TOGETHER, Twins
 from mil_engine.model.recipe import Recipe
 from mil_engine.patching.patches import patches_of
 from mil_engine.patching.reader import apply_curves, read_batches
@@ -17,16 +17,16 @@ from mil_engine.patching.stain import Stain
 from mil_engine.scoring.pipeline import Section
 
 SHARE, FEWEST, MOST = 1 / 16, 32, 256
-CHANCES = {"colour": 0.6, "focus": 0.3, "compression": 0.1}
 MIXING_SD, DEPTH_SD = 0.1, 0.4
 DEPTH_ERROR_SD, GLASS_ERROR_SD = 0.1, 0.015  # of the stain's measurement, in logs
-MAX_BLUR_UM = 0.9
+MAX_BLUR_UM, SHARPENED = 0.9, 0.2
+JPEG_QUALITIES = (50, 96)
 
 
-def _compressed(image: Image.Image, rng: np.random.Generator, lowest_quality: int) -> Image.Image:
+def _compressed(image: Image.Image, rng: np.random.Generator) -> Image.Image:
     """As scanners store tiles: some in RGB, and some with the colour at half resolution."""
     stream = io.BytesIO()
-    image.save(stream, "JPEG", quality=int(rng.integers(lowest_quality, 96)), keep_rgb=bool(rng.integers(2)))
+    image.save(stream, "JPEG", quality=int(rng.integers(*JPEG_QUALITIES)), keep_rgb=bool(rng.integers(2)))
     return Image.open(stream)
 
 
@@ -40,21 +40,17 @@ def _recoloured(patch: Pixels, stain: Stain | None, rng: np.random.Generator) ->
     if stain:
         depth = np.maximum(stain.depth @ mixing, 1e-3) * rng.lognormal(0, DEPTH_ERROR_SD)
         stain = Stain(mixed(stain.glass) * rng.lognormal(0, GLASS_ERROR_SD, 3).astype(np.float32), depth)
-    return _compressed(Image.fromarray(np.rint(mixed(patch)).astype(np.uint8)), rng, 70), stain
+    return Image.fromarray(np.rint(mixed(patch)).astype(np.uint8)), stain
 
 
-def _changed(patch: Pixels, shift: str, stain: Stain | None, px_per_um: float, rng: np.random.Generator) -> Pixels:
-    """A patch as scanned, changed, and then put through the recipe's stain rule."""
-    if shift == "colour":
-        image, stain = _recoloured(patch, stain, rng)
-    elif shift == "focus":
-        radius_px = rng.uniform(0.25, 1) * MAX_BLUR_UM * px_per_um
-        sharper = rng.random() < 0.25
-        change = ImageFilter.UnsharpMask(radius_px, 100, 0) if sharper else ImageFilter.GaussianBlur(radius_px)
-        image = _compressed(Image.fromarray(patch).filter(change), rng, 70)
-    else:
-        image = _compressed(Image.fromarray(patch), rng, 40)
-    return apply_curves(image, stain.curves() if stain else None)
+def _changed(patch: Pixels, stain: Stain | None, px_per_um: float, rng: np.random.Generator) -> Pixels:
+    """In other colours, focus and compression at once, as scanners differ; then put through the recipe's stain rule."""
+    image, stain = _recoloured(patch, stain, rng)
+    radius_px = rng.uniform(0, MAX_BLUR_UM) * px_per_um
+    focus = (
+        ImageFilter.UnsharpMask(radius_px, 100, 0) if rng.random() < SHARPENED else ImageFilter.GaussianBlur(radius_px)
+    )
+    return apply_curves(_compressed(image.filter(focus), rng), stain.curves() if stain else None)
 
 
 def encode_twins(section: Section, encoder: Encoder, recipe: Recipe) -> Twins:
@@ -64,7 +60,6 @@ def encode_twins(section: Section, encoder: Encoder, recipe: Recipe) -> Twins:
     rows = np.sort(np.random.default_rng(0).permutation(len(corners))[:count])
     pixels = np.concatenate(list(read_batches(replace(section.patches, corners=corners[rows], curves=None), 4)))
     rng = np.random.default_rng(zlib.crc32(pixels.data))
-    shifts = rng.choice(len(SHIFTS), len(rows), p=[CHANCES[name] for name in SHIFTS])
-    for patch, shift in zip(pixels, shifts, strict=True):
-        patch[...] = _changed(patch, SHIFTS[shift], section.stain, recipe.patch_px / recipe.patch_um, rng)
-    return Twins(np.asarray(encoder.encode(patches_of(pixels))), rows, shifts)
+    for patch in pixels:
+        patch[...] = _changed(patch, section.stain, recipe.patch_px / recipe.patch_um, rng)
+    return Twins(np.asarray(encoder.encode(patches_of(pixels))), rows, np.full(len(rows), SHIFTS.index(TOGETHER)))

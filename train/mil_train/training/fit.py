@@ -129,6 +129,8 @@ class _Preparation:
         self.used = [*first.labelled, *first.unlabelled, *first.validation]
         self.summary, self.distances = summarise(store, self.used)
         self.bags = bags = ScaledBags(store, self.used, self.summary, config, device)
+        if bags.has_twins:
+            bags.damp_fading(torch.stack([each.weight for each in fit_regressions(bags, self.divisions)]).mean(0))
         self.regressions = fit_regressions(bags, self.divisions)
         self.share = SharePrior.around(lesion_share(bags, self.divisions, self.regressions) if task.has_negative else 0)
         if config.model.encoder == "auto":

@@ -12,7 +12,8 @@ from mil_engine.core.neighbours import Neighbours
 from mil_engine.core.records import Record
 from mil_engine.model.recipe import PeerRecipe, Recipe
 
-SHIFTS = ("colour", "focus", "compression")
+TOGETHER = "colour, focus and compression together"
+SHIFTS = ("colour", "focus", "compression", TOGETHER)  # files of format 2 hold the first three
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from mil_engine.inputs.features.torch_tensor import read_tensor
 from mil_engine.inputs.source import Source
 from mil_engine.model.recipe import PeerRecipe, Recipe
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FEATURE_KEYS = ("features", "feats")
 OLD_STAMP_UM, OLD_STAMP_STEP = 256.0, 224
 
