@@ -51,7 +51,7 @@ def stored_slides(paths, features, recipe, only=None, fewest=FEWEST_PATCHES):
 class Answer:
     label: str
     probabilities: np.ndarray
-    flagged: bool
+    reasons: list[str]
     near_threshold: bool
     scores: np.ndarray
     """[N], of the class that the whole slide's heatmap draws."""
@@ -69,7 +69,6 @@ class Model:
         """The answer of `--exhaustive`, and the default one."""
         unencoded, rules, task = slide.unencoded, self.rules, self.rules.task
         layout, whole = unencoded.layout, self.heads.run(slide.features)
-        short = Shortcut(unencoded, slide.features.__getitem__, self.heads, rules, usual_lesion_mm(task)).run()
         measures = measure(rules, whole, layout, unencoded.stain_depth)
         drawn = rules.calibration.probabilities(measures.logits)[task.has_negative :].argmax()
 
@@ -78,12 +77,14 @@ class Model:
             probabilities, scores = np.array([*named.values()]), shown.patch_scores[:, drawn]
             sizes = extent(find_regions(layout, scores, exact)) if task.has_negative and label in task.scored else {}
             is_near = rules.calibration.is_close(probabilities)
-            return Answer(label, probabilities, quality.needs_review, is_near, scores, exact, promise, sizes)
+            return Answer(label, probabilities, quality.reasons, is_near, scores, exact, promise, sizes)
 
         everything = np.ones(len(slide.features), bool)
-        return answer(measures, whole, everything, Promise()), answer(
-            short.measures, short.shown, short.exact, short.promise
-        )
+        exhaustive = answer(measures, whole, everything, Promise())
+        if len(everything) < FEWEST_PATCHES:
+            return exhaustive, exhaustive
+        short = Shortcut(unencoded, slide.features.__getitem__, self.heads, rules, usual_lesion_mm(task)).run()
+        return exhaustive, answer(short.measures, short.shown, short.exact, short.promise)
 
 
 class CheckpointModel(Model):
