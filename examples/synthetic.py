@@ -79,6 +79,18 @@ def random_lesion(seed, width=1536, height=1152):
     return Lesion(round(x * width), round(y * height), round(radius * height))
 
 
+def write_pieces(path, with_lesion, width=1024, height=768):
+    """Four sections in two rows, with glass between. Those whose numbers are in `with_lesion` have one."""
+    sections = [
+        draw_tissue(
+            100 + number, width, height, random_lesion(number, width, height) if number in with_lesion else None
+        )
+        for number in range(4)
+    ]
+    apart = np.pad(sections, [(0, 0), (height // 8,) * 2, (width // 8,) * 2, (0, 0)], constant_values=GLASS[0])
+    return write_svs(path, np.vstack([np.hstack(apart[:2]), np.hstack(apart[2:])]))
+
+
 def write_cohort(folder, train, test, width=1536, height=1152):
     """`slides/`, `annotations/` and `labels.csv`; every second slide has a lesion. Returns the lesions by slide id."""
     for name in ("slides", "annotations"):

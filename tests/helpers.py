@@ -17,6 +17,7 @@ from mil_engine.model.bundle import Bundle, write_manifest
 from mil_engine.model.recipe import Recipe
 from mil_engine.patching.reader import read_batches
 from mil_engine.scoring.pipeline import open_section
+from mil_engine.validation.calibrate import fit_probabilities, place_thresholds
 
 QUICK = "[model]\nwidth = 32\n[training]\nmembers = 1\nepochs = 1\nmin_steps = 100\nlearning_rate = 0.001\n"
 
@@ -27,6 +28,10 @@ def cli(command, *arguments, status=0):
     done = CliRunner().invoke(entry.load(), list(map(str, arguments)), catch_exceptions=False)
     assert done.exit_code == status, done.output
     return done
+
+
+def calibrate(logits, labels, task, point, patients=None):
+    return place_thresholds(fit_probabilities(logits, labels, task), logits, labels, point, patients)
 
 
 def program(command):

@@ -131,7 +131,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(lab, tmp_path):
     content = bytearray(lab.checkpoint.read_bytes())
     content[len(content) // 2] ^= 1
     (tmp_path / "damaged.pt").write_bytes(content)
-    torch.save(torch.load(lab.checkpoint) | {"format_version": 3}, tmp_path / "newer.pt")
+    torch.save(torch.load(lab.checkpoint) | {"format_version": 4}, tmp_path / "newer.pt")
     for name, said in (("damaged.pt", "damaged"), ("newer.pt", "upgrade")):
         with pytest.raises(ModelError, match=said):
             Checkpoint.load(tmp_path / name)

@@ -200,7 +200,7 @@ def test_bad_features_are_an_error_naming_the_file(scorer, tmp_path, features, s
 
 def test_a_newer_feature_file_is_refused(lab, tmp_path):
     with h5py.File(shutil.copy(lab.features(0), tmp_path / "a.h5"), "r+") as file:
-        file.attrs["format_version"] = 3
+        file.attrs["format_version"] = 4
     with pytest.raises(InputError, match="upgrade"):
         read(tmp_path / "a.h5")
 

@@ -23,7 +23,7 @@ from mil_engine.outputs.folder import Output
 from mil_engine.scorer import group_cases
 from mil_engine.scoring.reading import Reading
 from station import serving
-from synthetic import GLASS, Lesion, draw_tissue, write_svs
+from synthetic import GLASS, Lesion, draw_tissue, write_pieces, write_svs
 
 NAME, LESION, MPP = "<b>é #1 & 50%", Lesion(1500, 700, 200), 1.0
 URL = f"/slides/{quote(NAME, safe='')}"
@@ -443,3 +443,19 @@ def test_the_pages_work_behind_the_token(lab, tmp_path, page):
         page.get_by_role("button", name="Agree").click()
         expect(page.locator("#history")).to_contain_text("Agreed")
         assert drawn(page).std() > 20 and page.is_hidden("#viewer-note")
+
+
+def test_a_click_on_a_piece_shows_it_in_the_viewer_and_in_the_report(station, page):
+    write_pieces(station.slides / "cores.svs", [3])
+    result = wait_for(lambda: Result.stored(station.out / "cores"))
+    for address in (f"{station.address}/slides/cores/view", (station.out / "cores" / "report.html").as_uri()):
+        page.goto(address)
+        assert page.inner_text("#pieces-answer") == "1 of 4 pieces positive"
+        assert page.locator("#pieces button").count() == 4
+        page.locator("#pieces button", has_text="tumor").click()
+        drawn(page)
+        x, y, width, height = next(piece.box for piece in result.pieces if piece.label == "tumor")
+        assert page.evaluate("() => [camera.x, camera.y]") == pytest.approx([x + width / 2, y + height / 2], abs=1)
+        assert x > 1280 and y > 960
+    page.goto(station.address)
+    expect(page.locator("table")).to_contain_text("1 of 4 pieces positive")

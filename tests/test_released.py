@@ -90,6 +90,6 @@ def test_a_bundle_of_format_2_gives_its_stored_result_and_that_still_opens(share
     before = Result.stored(released / "results" / "A2")
     with Scorer(released / "model.mil", Runtime(precision="fp32")) as scorer:
         now = scorer.score(released / "scans" / "P1" / "A2.svs")
-    assert (before.format_version, before.promise_mm, now.format_version) == (2, None, 3)
+    assert (before.format_version, before.promise_mm, now.format_version) == (2, None, 4)
     assert (now.label, now.patches, now.model_hash) == (before.label, before.patches, before.model_hash)
     assert now.probabilities == pytest.approx(before.probabilities, abs=1e-3)

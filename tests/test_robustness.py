@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import cli, recipe, write_bags
+from helpers import calibrate, cli, recipe, write_bags
+from mil_engine.backends.base import HeadOutputs
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.features.bag import Bag, Layout, Twins
 from mil_engine.inputs.features.files import write_features
 from mil_engine.inputs.source import Source
-from mil_engine.model.checked import Checked, Traits, background
+from mil_engine.model.checked import Checked, background
 from mil_engine.model.task import Task
-from mil_engine.validation.calibrate import calibrate, weigh_votes
+from mil_engine.scoring.judge import slide_logits
+from mil_engine.validation.calibrate import weigh_votes
 from mil_engine.validation.operating import OperatingPoint
 from mil_train.cohort.splits import divide
 from mil_train.cohort.store import BagStore
@@ -44,9 +46,13 @@ def trained(folder, bags, labels, method="croco", task=BINARY, twins=None, steps
     return fitting.fit(BagStore(slides, 1), slides, task, config).checkpoint
 
 
+def probabilities(checkpoint, features):
+    heads = HeadOutputs(*(each.numpy() for each in checkpoint.ensemble(torch.from_numpy(features))), None)
+    return checkpoint.about.calibration.probabilities(slide_logits(checkpoint.about, heads, None))
+
+
 def positive(checkpoint, features):
-    logits = checkpoint.ensemble(torch.from_numpy(features))[0][0]
-    return checkpoint.about.calibration.probabilities(logits.numpy())[1]
+    return probabilities(checkpoint, features)[1]
 
 
 @pytest.fixture
@@ -134,9 +140,9 @@ def test_each_of_several_positive_classes_is_found(tmp_path, rng, differ_in):
         return features if differ_in == "amount" else np.roll(features, label, axis=1)
 
     model = trained(tmp_path, list(map(draw, labels)), labels, task=task, steps=600)
-    outputs = [model.ensemble(torch.from_numpy(draw(label))) for label in labels]
-    calibration = model.about.calibration
-    called = np.array([calibration.decide(calibration.probabilities(out[0][0].numpy())) for out in outputs])
+    bags = list(map(draw, labels))
+    outputs = [model.ensemble(torch.from_numpy(each)) for each in bags]
+    called = np.array([model.about.calibration.decide(probabilities(model, each)) for each in bags])
     assert np.mean((called > 0) == (np.array(labels) > 0)) > 0.9
     assert np.mean(called == labels) > 0.75
     assert all(scores[:2].max() > 0.5 > scores[-20:].mean() for _, scores, _ in outputs[1:4])
@@ -197,12 +203,16 @@ def test_doubts_about_size_stain_and_a_shift_of_all_scores(rng):
 
     usual = np.float32([0.6, 1.1, 0.6])
     checked = Checked.around([2, *[100, 400] * 10, 5000], [background(scores(100)) for _ in range(20)], [usual], [])
-    assert not checked.doubts(Traits.of(scores(300, lesion=60), usual * 0.4))
+
+    def doubts(patch_scores, stain_depth):
+        return checked.doubts(len(patch_scores), background(patch_scores), stain_depth)
+
+    assert not doubts(scores(300, lesion=60), usual * 0.4)
     for found, said in (
-        (checked.doubts(Traits.of(scores(1000), usual)), "it has 1,000"),
-        (checked.doubts(Traits.of(scores(30), None)), "it has 30"),
-        (checked.doubts(Traits.of(scores(300), usual[[0, 2, 1]])), "its stain"),
-        (checked.doubts(Traits.of(scores(300, shift=1.5), usual)), "as a whole"),
-        (checked.doubts(Traits.of(scores(300, shift=-1.5), usual)), "as a whole"),
+        (doubts(scores(1000), usual), "it has 1,000"),
+        (doubts(scores(30), None), "it has 30"),
+        (doubts(scores(300), usual[[0, 2, 1]]), "its stain"),
+        (doubts(scores(300, shift=1.5), usual), "as a whole"),
+        (doubts(scores(300, shift=-1.5), usual), "as a whole"),
     ):
         assert [said in reason for reason in found] == [True]

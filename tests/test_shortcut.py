@@ -26,7 +26,7 @@ GRADES = Task(classes=["normal", "low", "high"], has_negative=True)
 class Model:
     """A class is even with the negative one when `share` of the patches are its lesion. It is also its own heads."""
 
-    checked = None
+    checked = peaks = None
 
     def __init__(self, share=0.02, task=BINARY, threshold=0.5, distance_limit=100):
         self.task, self.share = task, np.array(share)
@@ -50,6 +50,9 @@ class Model:
 
     def probabilities(self, outputs):
         return self.calibration.probabilities(outputs.bag_logits[0])
+
+    def estimated(self, short):
+        return self.calibration.probabilities(short.measures.logits)
 
 
 def slide(seed=0, cells=CELLS, level=-5.0, patch_mm=PATCH_MM):
@@ -76,7 +79,7 @@ def run(made, model, lesion_mm=None, has_doubts=False):
         asked.extend(rows)
         return made.features[rows]
 
-    unencoded = Unencoded(made.layout, made.looks, None, has_doubts)
+    unencoded = Unencoded(made.layout, made.looks, None, ["it is folded"] * has_doubts)
     short = Shortcut(unencoded, encode, model, model, lesion_mm or usual_lesion_mm(model.task)).run()
     assert sorted(asked) == list(np.flatnonzero(short.exact))  # each once
     return short
@@ -110,7 +113,7 @@ def test_a_lesion_that_looks_like_any_tissue_is_found_and_measured(mm, share, fe
         plant(made := slide(seed, level=-6), mm)
         short, whole = run(made, model), model.run(made.features)
         assert model.probabilities(whole)[1] > 0.6
-        if model.probabilities(short.judged)[1] > 0.5:
+        if model.estimated(short)[1] > 0.5:
             found += 1
             ours, true = (extent(find_regions(made.layout, each.patch_scores[:, 0])) for each in (short.shown, whole))
             assert ours == pytest.approx(true, rel=0.1)
@@ -124,7 +127,7 @@ def test_a_lesion_that_is_too_small_to_turn_the_label_is_not_multiplied(mm, shar
         plant(made := slide(seed, level=-6), mm)
         short, true = run(made, model), model.probabilities(model.run(made.features))[1]
         assert true < 0.4
-        assert model.probabilities(short.judged)[1] < min(0.5, true + short.promise.probability_error + 1e-6)
+        assert model.estimated(short)[1] < min(0.5, true + short.promise.probability_error + 1e-6)
 
 
 def test_a_second_lesion_of_the_promised_width_is_measured_too():
@@ -171,7 +174,7 @@ def test_a_small_lesion_of_a_higher_grade_is_found_beside_a_large_one_of_a_lower
         plant(made := slide(seed, level=-6), 3.5, centre=(18, 18))
         plant(made, 0.45, column=1, centre=made.rng.uniform(45, 60, 2))
         assert model.probabilities(model.run(made.features)).argmax() == 2
-        assert model.probabilities(run(made, model).judged).argmax() == 2
+        assert model.estimated(run(made, model)).argmax() == 2
 
 
 def test_the_label_and_the_flag_are_the_whole_slides_and_the_stated_error_holds():
@@ -179,7 +182,7 @@ def test_the_label_and_the_flag_are_the_whole_slides_and_the_stated_error_holds(
     for seed, level in enumerate(np.linspace(-3.2, -1, 60)):
         made = slide(seed, level=level)
         short, true = run(made, model), model.probabilities(model.run(made.features))
-        found = model.probabilities(short.judged)
+        found = model.estimated(short)
         ours, theirs = ((model.calibration.decide(each), model.calibration.is_close(each)) for each in (found, true))
         assert ours == theirs or (ours[1] and theirs[1])
         verdicts.add(ours)
@@ -193,17 +196,17 @@ def test_an_answer_at_the_threshold_is_surely_flagged_and_one_at_the_edge_of_tha
     made = slide(level=-2.3)
     true = Model().probabilities(Model().run(made.features))
     short = run(made, model := Model(threshold=true[1]))
-    found, error = model.probabilities(short.judged), short.promise.probability_error
+    found, error = model.estimated(short), short.promise.probability_error
     assert all(model.calibration.is_close(found + side * np.array([-0.98, 0.98]) * error) for side in (-1, 1))
     edge = true[1] / 1.15 if true[1] < 0.575 else (true[1] - 0.15) / 0.85
     short = run(made, model := Model(threshold=edge))
     assert short.exact.all() and (short.promise.lesion_mm, short.promise.probability_error) == (0, 0)
-    assert np.array_equal(model.probabilities(short.judged), true)
+    assert np.array_equal(model.estimated(short), true)
 
 
 def test_a_slide_at_the_limit_of_unlikeness_is_settled_unless_it_needs_review_anyway():
     made = slide()
-    model = Model(share=0.5, distance_limit=Model().summary.distance(made.features.mean(axis=0)))
+    model = Model(share=0.5, distance_limit=Model().summary.distance(made.features.mean(axis=0), len(CELLS)))
     assert run(made, model).exact.mean() > 2 * run(made, model, has_doubts=True).exact.mean()
 
 
@@ -211,7 +214,7 @@ def test_subtyping_takes_a_wider_lattice_and_a_biopsy_a_closer_one():
     made, model = slide(level=-1), Model(task=SUBTYPES)
     made.features[:, 1] += 2
     short = run(made, model)
-    assert (short.promise.lesion_mm, model.probabilities(short.judged).argmax()) == (1.1, 1)
+    assert (short.promise.lesion_mm, model.estimated(short).argmax()) == (1.1, 1)
     assert short.exact.mean() < 0.04
     biopsy = run(slide(cells=np.argwhere(np.ones((40, 6)))[:, ::-1]), Model(share=0.9))
     assert biopsy.promise.lesion_mm < 0.55 and 32 <= biopsy.exact.sum() < 80

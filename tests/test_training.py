@@ -9,7 +9,7 @@ import shapely
 import torch
 from sklearn import metrics as reference
 
-from helpers import QUICK, cli, read_csv, write_bags
+from helpers import QUICK, calibrate, cli, read_csv, write_bags
 from mil_engine.cohort.sheet import Sheets, read_sheets
 from mil_engine.cohort.slides import find_task, join
 from mil_engine.core.errors import CohortError
@@ -17,7 +17,6 @@ from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.model.task import Task
 from mil_engine.validation import figures
-from mil_engine.validation.calibrate import calibrate
 from mil_engine.validation.operating import OperatingPoint
 from mil_engine.validation.predictions import as_arrays
 from mil_train.catalogue import BACKBONES

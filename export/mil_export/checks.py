@@ -19,6 +19,7 @@ from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.model.bundle import Bundle, Check
 from mil_engine.model.parity import FEATURE_LIMITS, PROBABILITY_LIMITS, feature_error
 from mil_engine.patching.patches import patches_of
+from mil_engine.scoring.judge import slide_logits
 from mil_engine.scoring.pipeline import encode_sound, open_section
 from mil_export.slides import CheckedSlides
 from mil_train.network.checkpoint import Checkpoint
@@ -104,14 +105,15 @@ def check_slides(
                     patches = replace(section.patches, corners=section.patches.corners[rows])
                     for backend in backends:
                         assert backend.encoder
-                        features = encode_sound(patches, section.grid, backend.encoder, options, no_progress)[0]
+                        features, damaged = encode_sound(patches, section.grid, backend.encoder, options, no_progress)
                         outputs.append(backend.heads.run(features))
+                    layout = section.layout().of_rows(rows[~damaged])
             except InputError as error:
                 raise InputError(f"{source.path}: {error}") from error
             reduced, exact = outputs
-            difference = calibration.probabilities(reduced.bag_logits) - calibration.probabilities(exact.bag_logits)
-            probability_errors.append(np.abs(difference).max())
-            odds_errors.append(calibration.scale * np.ptp(reduced.bag_logits - exact.bag_logits))
+            logits = np.array([slide_logits(bundle.manifest, each, layout) for each in outputs])
+            probability_errors.append(np.ptp(calibration.probabilities(logits), axis=0).max())
+            odds_errors.append(calibration.scale * np.ptp(logits[0] - logits[1]))
             score_errors.append(np.abs(reduced.patch_scores - exact.patch_scores).mean())
     where, limit = (
         f"{precision} on {backends[0].name} against fp32 on {len(slides.sources)} slides",

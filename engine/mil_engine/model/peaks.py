@@ -8,12 +8,14 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from pydantic import Field
 
 from mil_engine.core.arrays import Floats
 from mil_engine.core.neighbours import AROUND, Neighbours
 from mil_engine.core.records import Record
 
 GROUP = len(AROUND)
+USUAL_LOGIT = -3.0  # of a normal slide's usual peak
 
 
 @dataclass(frozen=True)
@@ -44,20 +46,29 @@ def peak_of(log_odds: Floats, neighbours: Neighbours | None) -> Peak:
 
 
 class PeakScale(Record):
-    """A peak's logit is slope * (height - rise * log(places) - even)."""
+    """The heights of the held-out slides' peaks. A normal slide's is usually `usual` + `rise` * log(places)."""
 
+    usual: float
     rise: float
-    even: float
-    slope: float
+    rare: float = Field(gt=0)
+    """Few normal slides' peaks lie this far above that."""
+    lesion: float
+    """The usual one of a positive slide."""
+    even_at: float
+    """The share of the way from a normal slide's usual peak to that, from which a peak can make a slide positive."""
+
+    def logit(self, peak: Peak) -> float:
+        """It is 0 where a peak is both rare for a normal slide of its size, and well on the way to a lesion's."""
+        usual = self.usual + self.rise * math.log(peak.places)
+        return USUAL_LOGIT * (1 - (peak.height - usual) / max(self.rare, self.even_at * (self.lesion - usual)))
 
     def added(self, logits: Floats, peak: Peak) -> Floats:
         """Either a large share or a high peak makes a slide positive, so their odds add up. `logits` is [classes].
 
         The positive classes divide the peak's odds by their own logits and heights.
         """
-        logit = logits[0] + self.slope * (peak.height - self.rise * math.log(peak.places) - self.even)
         claims = logits[1:] + peak.heights
-        positive = np.logaddexp(logits[1:], logit + claims - np.logaddexp.reduce(claims))
+        positive = np.logaddexp(logits[1:], logits[0] + self.logit(peak) + claims - np.logaddexp.reduce(claims))
         return np.asarray(np.r_[logits[0], positive], np.float32)
 
 
@@ -65,8 +76,6 @@ class Peaks(Record):
     placed: PeakScale | None
     """None unless all the training slides had coordinates."""
     unplaced: PeakScale
-    lesion: float
-    """The log odds that the patches of a clear lesion have."""
 
     def added(self, logits: Floats, log_odds: Floats, neighbours: Neighbours | None) -> Floats:
         if self.placed and neighbours:

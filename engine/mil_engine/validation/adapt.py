@@ -59,9 +59,9 @@ class Adaptation:
     def fitted(self, slides: Sequence[Slide]) -> Manifest:
         earlier, measures = self.manifest, [self._measures[slide] for slide in slides]
         logits, labels = np.array([each.logits for each in measures]), np.array([slide.label for slide in slides])
-        calibration = calibrate.calibrate(
-            logits, labels, earlier.task, self.point, allow_for_few=False, patients=patient_numbers(slides)
-        )
+        calibration = calibrate.fit_probabilities(logits, labels, earlier.task)
+        if self.point:
+            calibration = calibrate.place_thresholds(calibration, logits, labels, self.point, patient_numbers(slides))
         checked = Checked.around(
             None if earlier.checked and not earlier.checked.patches else [each.patches for each in measures],
             [each.background for each in measures],

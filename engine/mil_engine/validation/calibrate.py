@@ -75,18 +75,8 @@ def _allowing_for_smaller_lesions(calibration: Calibration, logits: Floats | Dou
     return calibration.model_copy(update={"bias": [calibration.bias[0] + float(shift), *calibration.bias[1:]]})
 
 
-def calibrate(
-    logits: Floats | Doubles,
-    labels: Ints,
-    task: Task,
-    point: OperatingPoint | None,
-    allow_for_few: bool = True,
-    patients: Ints | None = None,
-) -> Calibration:
-    """A temperature and a bias per class, by maximum likelihood. `labels` holds every class.
-
-    `patients` numbers each slide's patient, for the targets of `point`.
-    """
+def fit_probabilities(logits: Floats | Doubles, labels: Ints, task: Task) -> Calibration:
+    """A temperature and a bias per class, by maximum likelihood. `labels` holds every class."""
     centre = logits.mean(0, dtype=np.float64)
 
     def loss(values: Doubles) -> float:
@@ -94,14 +84,24 @@ def calibrate(
         return _cross_entropy(scaled, labels, task) + 0.1 * float(values[0]) ** 2
 
     fitted = minimize(loss, np.zeros(1 + len(task.classes))).x
-    calibration = Calibration(
+    return Calibration(
         scale=np.exp(fitted[0]),
         bias=(fitted[1:] - np.exp(fitted[0]) * centre).tolist(),
         threshold=0.5 if task.has_negative else None,
         margin=REVIEW_MARGIN,
         slides=len(labels) if np.bincount(labels).min() >= MIN_SLIDES else 0,
     )
+
+
+def place_thresholds(
+    calibration: Calibration,
+    logits: Floats | Doubles,
+    labels: Ints,
+    point: OperatingPoint | None,
+    patients: Ints | None = None,
+) -> Calibration:
+    """`patients` numbers each slide's patient, for the targets of `point`."""
     if point:
         return point.placed(calibration, calibration.probabilities(logits), labels, patients)
-    few = allow_for_few and task.has_negative and 1 < np.count_nonzero(labels) < MIN_SLIDES
-    return _allowing_for_smaller_lesions(calibration, logits, labels) if few else calibration
+    are_few = calibration.threshold is not None and 1 < np.count_nonzero(labels) < MIN_SLIDES
+    return _allowing_for_smaller_lesions(calibration, logits, labels) if are_few else calibration

@@ -72,7 +72,7 @@ class Checkpoint:
                 member.load_state_dict(state)
             blend = Blend(about.width, about.task) if about.model.patch_vote == "auto" else None
             if blend:
-                blend.load_state_dict(stored["blend"])
+                blend.load_state_dict({"bias": blend.bias} | stored["blend"])  # none before format 3
         except MilError:
             raise
         except Exception as error:  # parsers of a damaged file fail in any way

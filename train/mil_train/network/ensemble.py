@@ -32,6 +32,8 @@ class Blend(nn.Module):
     cuts: Tensor
     weights: Tensor
     """[V, classes]"""
+    bias: Tensor
+    """[classes]: it makes the logits log odds, to which the odds of a peak can be added."""
 
     def __init__(self, features: int, task: Task) -> None:
         super().__init__()
@@ -39,6 +41,7 @@ class Blend(nn.Module):
         self.register_buffer(
             "weights", torch.tensor([*vote_priors(task).values()])[:, None].repeat(1, len(task.classes))
         )
+        self.register_buffer("bias", torch.zeros(len(task.classes)))
         self.regression = nn.Linear(features, len(task.classes))
 
     def network_votes(self, network: Network, out: Branches) -> Tensor:
@@ -77,5 +80,5 @@ class Ensemble(nn.Module):
         logits, evidence, attention = (torch.stack(each).mean(0) for each in zip(*outputs, strict=True))
         if self.blend:
             votes = torch.cat([logits, self.blend.regression(features.mean(0, keepdim=True))])
-            logits = (self.blend.weights * votes).sum(0, keepdim=True)
+            logits = (self.blend.weights * votes).sum(0, keepdim=True) + self.blend.bias
         return logits, evidence.sigmoid(), attention

@@ -13,16 +13,16 @@ import torch
 
 from mil_engine.backends.base import Progress, no_progress
 from mil_engine.cohort.slides import Slide
-from mil_engine.core.arrays import Floats, Mask
+from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.core.errors import CohortError
 from mil_engine.core.machine import cores
 from mil_engine.core.storage import digest
 from mil_engine.inputs.features.bag import SHIFTS
 from mil_engine.inputs.source import Source
 from mil_engine.model.checked import Checked, background, log_odds
-from mil_engine.model.task import Task
+from mil_engine.model.task import Calibration, Task
 from mil_engine.scoring.judge import Measures
-from mil_engine.validation.calibrate import calibrate, spread, weigh_votes
+from mil_engine.validation.calibrate import fit_probabilities, place_thresholds, spread, weigh_votes
 from mil_engine.validation.operating import OperatingPoint
 from mil_engine.validation.predictions import Prediction, patient_numbers
 from mil_train.cohort.splits import Division, divide, why_few_held_out
@@ -198,6 +198,22 @@ def fit(
     return fit_each(store, [slides], task, config, states, progress, outlines=outlines, device=device)[0]
 
 
+def _weighed(
+    votes: Floats, labels: Ints, task: Task, blend: Blend | None
+) -> tuple[Floats, Calibration, dict[str, float]]:
+    """The slides' logits, their calibration, and each vote's influence. A `blend` is fitted to need no calibration."""
+    if not blend:
+        return votes[:, 0], fit_probabilities(votes[:, 0], labels, task), {}
+    priors = vote_priors(task)
+    weights = weigh_votes(votes, list(priors.values()), labels, task)
+    fitted = fit_probabilities((weights * votes).sum(1), labels, task)
+    blend.weights.copy_(torch.from_numpy(fitted.scale * weights))
+    blend.bias.copy_(torch.tensor(fitted.bias))
+    logits, reach = fitted.scale * (weights * votes).sum(1) + fitted.bias, spread(weights * votes)
+    calibration = fitted.model_copy(update={"scale": 1.0, "bias": [0.0] * len(task.classes)})
+    return logits.astype(np.float32), calibration, dict(zip(priors, (reach / reach.sum()).tolist(), strict=True))
+
+
 def _assembled(prepared: _Preparation, trained: Sequence[_Member]) -> Fitted:
     """The members as one model, with its votes weighed and calibrated on the slides that they judged."""
     store, slides, task, config = prepared.bags.store, prepared.slides, prepared.task, prepared.config
@@ -210,22 +226,14 @@ def _assembled(prepared: _Preparation, trained: Sequence[_Member]) -> Fitted:
     labels, known = np.array([slide.label for slide in judged], np.int64), [store.moments[s.source] for s in judged]
     votes = np.array([np.mean([each.votes for each in found], axis=0) for found in judged.values()])
     scores = [np.mean([each.patch_scores for each in found], axis=0) for found in judged.values()]
-    logits, influence, peaks, backgrounds = votes[:, 0], {}, None, list(map(background, scores))
-    if blend:
-        priors = vote_priors(task)
-        weights = weigh_votes(votes, list(priors.values()), labels, task).astype(np.float32)
-        blend.weights.copy_(torch.from_numpy(weights))
-        logits, reach = (weights * votes).sum(1), spread(weights * votes)
-        influence = dict(zip(priors, (reach / reach.sum()).tolist(), strict=True))
+    peaks, backgrounds = None, list(map(background, scores))
+    logits, calibration, influence = _weighed(votes, labels, task, blend)
     if blend and task.has_negative:
         # A layout of its own lets go of the neighbours, which take far more memory than the coordinates.
-        seen = [
-            SeenPeaks.of(log_odds(its), each.layout and replace(each.layout))
-            for its, each in zip(scores, known, strict=True)
-        ]
-        peaks, logits = fit_peaks(seen, labels, logits)
+        layouts = (each.layout and replace(each.layout) for each in known)
+        peaks, logits = fit_peaks(list(map(SeenPeaks.of, map(log_odds, scores), layouts)), labels, logits)
     point = OperatingPoint.model_validate(config, from_attributes=True)
-    calibration = calibrate(logits, labels, task, point, patients=patient_numbers(judged))
+    calibration = place_thresholds(calibration, logits, labels, point, patient_numbers(judged))
     about = Description(
         method=config.method,
         backbone=config.backbone,

@@ -12,11 +12,10 @@ from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.peaks import Peak, Peaks, PeakScale, peak_of
 
 PARTS = 4
-FALSE_ALARMS = 0.05  # at most this share of the normal slides have a peak that makes them positive
-EVEN_AT = 1 / 3  # and such a peak is at least this far from the normal slides' usual one to the positive slides'
-USUAL_LOGIT = -3.0  # of the normal slides' usual peak
-LEAST_GAP = 0.5  # in log odds, from that peak to an even one
-CLEAR_LESION = 0.75  # the quantile of the positive slides' peaks
+HIGH_QUANTILE = 0.85  # twice as far above the median lies one slide in 20, and one odd patient does not move it
+# The best nine patches of a large slide are its very oddest, and a new slide's are often odder than the held-out ones'.
+EVEN_PLACED, EVEN_UNPLACED = 1 / 3, 0.6
+LEAST_RARE = 0.25  # in log odds
 
 
 @dataclass(frozen=True)
@@ -46,12 +45,12 @@ class SeenPeaks:
         return cls(SeenPeak.of(log_odds, layout) if layout else None, SeenPeak.of(log_odds, None))
 
 
-def _scale(seen: Sequence[SeenPeak], labels: Ints) -> PeakScale:
+def _scale(seen: Sequence[SeenPeak], labels: Ints, even_at: float) -> PeakScale:
     rise = max(0.0, float(np.array([each.rise for each in seen])[labels == 0].mean()))
-    levels = np.array([each.peak.height - rise * math.log(each.peak.places) for each in seen])
-    usual, rare = np.quantile(levels[labels == 0], [0.5, 1 - FALSE_ALARMS])
-    gap = max(rare - usual, EVEN_AT * (np.median(levels[labels > 0]) - usual), LEAST_GAP)
-    return PeakScale(rise=rise, even=usual + gap, slope=-USUAL_LOGIT / gap)
+    heights, places = np.array([(each.peak.height, each.peak.places) for each in seen]).T
+    usual, high = np.quantile((heights - rise * np.log(places))[labels == 0], [0.5, HIGH_QUANTILE])
+    rare, lesion = max(2 * (high - usual), LEAST_RARE), np.median(heights[labels > 0])
+    return PeakScale(usual=usual, rise=rise, rare=rare, lesion=lesion, even_at=even_at)
 
 
 def fit_peaks(seen: Sequence[SeenPeaks], labels: Ints, logits: Floats) -> tuple[Peaks, Floats]:
@@ -59,9 +58,8 @@ def fit_peaks(seen: Sequence[SeenPeaks], labels: Ints, logits: Floats) -> tuple[
     placed, unplaced = [each.placed for each in seen if each.placed], [each.unplaced for each in seen]
     used = placed if len(placed) == len(seen) else unplaced
     peaks = Peaks(
-        placed=_scale(placed, labels) if used is placed else None,
-        unplaced=_scale(unplaced, labels),
-        lesion=float(np.quantile(np.array([each.peak.height for each in unplaced])[labels > 0], CLEAR_LESION)),
+        placed=_scale(placed, labels, EVEN_PLACED) if used is placed else None,
+        unplaced=_scale(unplaced, labels, EVEN_UNPLACED),
     )
     scale = peaks.placed or peaks.unplaced
     return peaks, np.stack([scale.added(own, each.peak) for own, each in zip(logits, used, strict=True)])

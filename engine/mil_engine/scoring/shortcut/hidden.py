@@ -31,7 +31,7 @@ def _lesion_features(encoded: EncodedPatches, rules: Rules, channel: int) -> Flo
     nudged = scored(np.r_[start[None], start + np.diag(sd)])
     slope = nudged[1:] - nudged[0]
     line = start + STEPS * sd * slope / (np.linalg.norm(slope) or np.float32(1))
-    is_lesion = scored(line) >= (rules.peaks.lesion if rules.peaks else LESION_LOG_ODDS)
+    is_lesion = scored(line) >= (rules.peaks.unplaced.lesion if rules.peaks else LESION_LOG_ODDS)
     return line[is_lesion.argmax()] if is_lesion.any() else None
 
 

@@ -1,0 +1,68 @@
+"""Each separate piece of tissue has its own answer."""
+
+import json
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from helpers import cli, read_csv
+from mil_engine.inputs.features.bag import Layout
+from mil_engine.scoring.pieces import find_pieces
+from synthetic import write_pieces
+
+
+def pieces_of(tissue):
+    cells = np.argwhere(tissue)[:, ::-1]
+    return [{*map(tuple, cells[rows])} for rows in find_pieces(Layout(cells * 100 + 7, 100))]
+
+
+def test_a_crack_joins_and_a_gap_parts_and_a_crumb_is_no_piece():
+    tissue = np.ones((6, 30), bool)
+    tissue[:, [5, 12, 13, *range(20, 29)]] = False
+    assert list(map(len, pieces_of(tissue))) == [66, 36]
+    assert list(map(len, pieces_of(tissue[:, 28:]))) == [6]
+
+
+def test_pieces_are_those_of_scipy():
+    tissue = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(90, 90)), 2) > 0.12
+    numbers = ndimage.label(ndimage.binary_dilation(np.pad(tissue, 1), np.ones((2, 2))), np.ones((3, 3)))[0][1:-1, 1:-1]
+    expected = [{*map(tuple, np.argwhere(tissue & (numbers == each))[:, ::-1])} for each in np.unique(numbers[tissue])]
+    assert pieces_of(tissue) == [each for each in expected if len(each) >= 12]
+    assert len(pieces_of(tissue)) > 5
+
+
+@pytest.mark.parametrize("how", [[], ["--exhaustive"]])
+def test_the_piece_with_the_lesion_is_the_positive_one(lab, tmp_path, how):
+    slides = [write_pieces(tmp_path / f"{count}.svs", lesions) for count, lesions in enumerate(([], [2], [0, 2]))]
+    said = cli("mil-infer", *slides, "--model", lab.bundle, "--out", tmp_path / "out", *how).output
+    rows = read_csv(tmp_path / "out" / "results.csv")
+    for count, (row, positive) in enumerate(zip(rows, ([], [2], [0, 2]), strict=True)):
+        result = json.loads((tmp_path / "out" / str(count) / "result.json").read_text())
+        by_place = {
+            (x + w // 2) // 1280 + 2 * ((y + h // 2) // 960): each
+            for each in result["pieces"]
+            for x, y, w, h in [each["box"]]
+        }
+        assert sorted(by_place) == [0, 1, 2, 3]
+        assert sorted(place for place, each in by_place.items() if each["label"] == "tumor") == positive
+        assert f"{count} of 4 pieces positive" in said
+        assert (row["pieces"], row["pieces_positive"], bool(row["area_note"])) == ("4", str(count), count > 1)
+        assert sum(each["patches"] for each in result["pieces"]) == result["patches"]
+        assert sum(each["area_mm2"] or 0 for each in result["pieces"]) == pytest.approx(result["area_mm2"] or 0)
+        assert (
+            max(each["probabilities"]["tumor"] for each in result["pieces"]) <= result["probabilities"]["tumor"] + 1e-9
+        )
+        report = (tmp_path / "out" / str(count) / "report.html").read_text()
+        assert f"{count} of 4 pieces positive" in report
+        assert ("levels of one block" in report) == (count > 1)
+
+
+def test_one_piece_has_the_slides_answer_and_a_bag_without_places_has_none(lab, scorer, tmp_path):
+    result = scorer.score(lab.slide(13))
+    assert [(each.label, each.probabilities, each.area_mm2) for each in result.pieces] == [
+        (result.label, result.probabilities, result.area_mm2)
+    ]
+    assert "piece" not in result.summary()
+    np.save(tmp_path / "bag.npy", np.ones((20, scorer.bundle.recipe.width), np.float32))
+    assert scorer.score(tmp_path / "bag.npy").pieces == []
