@@ -17,19 +17,21 @@ def pieces_of(tissue):
     return [{*map(tuple, cells[rows])} for rows in find_pieces(Layout(cells * 100 + 7, 100))]
 
 
-def test_a_crack_joins_and_a_gap_parts_and_a_crumb_is_no_piece():
-    tissue = np.ones((6, 30), bool)
-    tissue[:, [5, 12, 13, *range(20, 29)]] = False
-    assert list(map(len, pieces_of(tissue))) == [66, 36]
-    assert list(map(len, pieces_of(tissue[:, 28:]))) == [6]
+def test_glass_parts_pieces_and_a_crumb_or_a_hair_is_none():
+    tissue = np.ones((6, 60), bool)
+    tissue[:, [5, 12, 13, 58]] = tissue[1:, 14:58] = False
+    assert list(map(len, pieces_of(tissue))) == [30, 36, 44]  # the hair is the largest
+    assert list(map(len, pieces_of(np.repeat(tissue, [3] * 12 + [1] * 48, axis=1)))) == [90, 108]
+    assert list(map(len, pieces_of(tissue[:, 58:]))) == [6]
 
 
 def test_pieces_are_those_of_scipy():
-    tissue = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(90, 90)), 2) > 0.12
-    numbers = ndimage.label(ndimage.binary_dilation(np.pad(tissue, 1), np.ones((2, 2))), np.ones((3, 3)))[0][1:-1, 1:-1]
-    expected = [{*map(tuple, np.argwhere(tissue & (numbers == each))[:, ::-1])} for each in np.unique(numbers[tissue])]
-    assert pieces_of(tissue) == [each for each in expected if len(each) >= 12]
-    assert len(pieces_of(tissue)) > 5
+    tissue = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(90, 90)), 2) > 0.1
+    numbers, count = ndimage.label(tissue, np.ones((3, 3)))
+    is_inner, parts = ndimage.binary_erosion(tissue, np.ones((3, 3))), [numbers == each + 1 for each in range(count)]
+    expected = [each for each in parts if each.sum() >= 64 or is_inner[each].sum() >= 4]
+    assert pieces_of(tissue) == [{*map(tuple, np.argwhere(each)[:, ::-1])} for each in expected]
+    assert 5 < len(expected) < count
 
 
 @pytest.mark.parametrize("how", [[], ["--exhaustive"]])

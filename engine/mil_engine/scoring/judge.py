@@ -1,7 +1,7 @@
 """From the heads' outputs to a label, and the reasons to doubt it. Scoring, training and `--adapt` all ask here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -63,14 +63,29 @@ def slide_logits(rules: Rules, heads: HeadOutputs, layout: Layout | None) -> Flo
     return rules.peaks.added(heads.bag_logits[0], log_odds(heads.patch_scores), neighbours)
 
 
+@dataclass(frozen=True)
+class StandIns:
+    """What to allow for in a bag where some patches stand in for others."""
+
+    worth: float
+    """In distinct patches."""
+    patch_scores: Floats
+    """With a guess for each stand-in. Those lie together by chance, which would make false peaks."""
+
+
 def measure(
-    rules: Rules, heads: HeadOutputs, layout: Layout | None, stain_depth: Floats | None, sampled: float | None = None
+    rules: Rules,
+    heads: HeadOutputs,
+    layout: Layout | None,
+    stain_depth: Floats | None,
+    stand_ins: StandIns | None = None,
 ) -> Measures:
-    """`sampled` is how many distinct patches the bag is worth, where some stand in for others."""
     require_finite(*vars(heads).values())
     patches = len(heads.patch_scores)
-    distance = rules.summary.distance(heads.feature_mean, sampled or patches)
-    return Measures(slide_logits(rules, heads, layout), patches, distance, background(heads.patch_scores), stain_depth)
+    bag = stand_ins or StandIns(patches, heads.patch_scores)
+    logits = slide_logits(rules, replace(heads, patch_scores=bag.patch_scores), layout)
+    distance = rules.summary.distance(heads.feature_mean, bag.worth)
+    return Measures(logits, patches, distance, background(heads.patch_scores), stain_depth)
 
 
 def own_doubts(doubts: Sequence[str], damaged: int) -> list[str]:

@@ -6,26 +6,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mil_engine.core.arrays import Ints
-from mil_engine.core.neighbours import Neighbours
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.rules import Rules
 from mil_engine.scoring.regions import Region, extent
 from mil_engine.scoring.result import Piece
 
-FEWEST_PATCHES = 12  # fewer are a crumb, which counts for the slide and has no answer of its own
-SPREAD = np.array([(0, 0), (1, 0), (0, 1), (1, 1)])  # closes a crack of one patch
+# Dust, and lacy bits of fat, count for the slide alone. A piece is either solid or large.
+FEWEST_INNER, FEWEST_THIN = 4, 64  # patches with tissue all around them, and patches of any kind
 
 Probabilities = NDArray[np.float64]
 
 
 def find_pieces(layout: Layout) -> list[Ints]:
-    """Each one's patches, from the top of the slide down. The largest is a piece however small it is."""
-    spread = Neighbours((layout.places + SPREAD[:, None]).reshape(-1, 2))
-    piece_of = spread.parts(np.ones(len(spread), bool))[spread.cell_of[: len(layout.places)]]
-    rows = np.argsort(piece_of, kind="stable")
+    """Each one's patches, which touch, from the top of the slide down. The largest is a piece however small it is."""
+    neighbours = layout.neighbours
+    piece_of = neighbours.parts(np.ones(len(neighbours), bool))[neighbours.cell_of]
+    rows, is_inner = np.argsort(piece_of, kind="stable"), ~np.any(neighbours.is_glass[neighbours.cell_of], axis=1)
     found = np.split(rows, np.flatnonzero(np.diff(piece_of[rows])) + 1)
-    fewest = min(FEWEST_PATCHES, max(map(len, found)))
-    return [those for those in found if len(those) >= fewest]
+    fewest = min(FEWEST_THIN, max(map(len, found)))
+    return [those for those in found if len(those) >= fewest or np.sum(is_inner[those]) >= FEWEST_INNER]
 
 
 def _within(piece: Probabilities, slide: Probabilities) -> Probabilities:
@@ -41,9 +40,9 @@ def judge_pieces(
     regions: Callable[[str], Sequence[Region] | None],
 ) -> list[Piece]:
     """`alone` scores some patches as if they were a slide. `regions` gives those that measure a label, if any do."""
-    task, found, pieces = rules.task, find_pieces(layout), []
-    for rows in found:
-        probabilities = alone(rows) if len(found) > 1 else slide
+    task, pieces = rules.task, []
+    for rows in find_pieces(layout):
+        probabilities = alone(rows) if len(rows) < len(layout.coords) else slide
         if task.has_negative:
             probabilities = _within(probabilities, slide)
         label, coords = task.classes[rules.calibration.decide(probabilities)], layout.coords[rows]

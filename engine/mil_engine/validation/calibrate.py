@@ -35,7 +35,7 @@ def _cross_entropy(logits: Doubles, labels: Ints, task: Task) -> float:
     return float(-slides * (shares / counts)[labels] @ (targets * log_softmax(logits, axis=1)).sum(1))
 
 
-def spread(votes: Floats) -> Doubles:
+def spread(votes: Floats | Doubles) -> Doubles:
     """[V]: how far each of the votes [slides, V, classes] differs between slides."""
     contrasts = votes - votes.mean(2, np.float64, keepdims=True)
     return np.asarray(np.sqrt(contrasts.var(0).sum(1)).clip(min=1e-3))

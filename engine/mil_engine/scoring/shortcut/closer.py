@@ -18,6 +18,7 @@ SUSPECTS = 0.03  # of the slide
 GUESS_WEIGHT, INSIDE_WEIGHT = 0.5, 3
 TRACED_REGIONS, LONGEST_TRACED_MM = 3, 3.0
 SPOTS = 8  # of a positive slide's scattered hot spots, since each may be all that the lattice met of another lesion
+GROUPS = 3
 GROWTH = 0.5
 
 
@@ -42,6 +43,13 @@ class Chooser:
         encoded, peaks = self._encoded, FEWEST_PEAKS + round(share * self._encoded.count)
         while encoded.add(self._cells.near(_highest(encoded.logits, encoded.known, peaks), BESIDE)):
             pass
+
+    def confirm_groups(self) -> bool:
+        """Encode the best groups of 3 x 3, since one is the slide's peak. Returns whether any held a guess."""
+        encoded, cells = self._encoded, self._cells
+        logits = self._guesser.filled(encoded.logits, encoded.known)
+        sums = cells.sum_within(logits - np.median(logits, axis=0), AROUND)
+        return encoded.add(cells.near(_highest(sums, np.ones(len(cells), bool), GROUPS), AROUND))
 
     def trace_regions(self, layout: Layout, channel: int) -> None:
         """Until the top regions' edges are exact on both sides. The lattice alone measures a large one well enough."""

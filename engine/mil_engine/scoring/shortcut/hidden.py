@@ -5,6 +5,7 @@ This only decides how hard to search for lesions that are smaller than the promi
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -42,9 +43,16 @@ class HiddenLesions:
         self._encoded, self._cells = encoded, cells
         self._features = [_lesion_features(encoded, rules, channel) for channel in range(encoded.logits.shape[1])]
 
-    def outputs(self, bag: Ints, radius: float) -> Iterator[HeadOutputs | None]:
-        """Of `bag` with each lesion in it, round and where least is known. None where none could be made up."""
+    def outputs(self, bag: Ints, scores: Floats, radius: float) -> Iterator[HeadOutputs | None]:
+        """Of `bag` with each lesion in it, round and where least is known. None where none could be made up.
+
+        The other places keep their `scores`.
+        """
         deepest, planted = int(self._cells.count_within(~self._encoded.known, radius).argmax()), bag.copy()
         planted[np.argsort(self._cells.distances(deepest), kind="stable")[: math.ceil(math.pi * radius**2)]] = len(bag)
         for features in self._features:
-            yield None if features is None else self._encoded.bags(features[None])(planted)
+            if features is None:
+                yield None
+                continue
+            found = self._encoded.bags(features[None])(planted)
+            yield replace(found, patch_scores=np.where((planted == bag)[:, None], scores, found.patch_scores))

@@ -54,9 +54,12 @@ class Cells:
             if math.hypot(x - reach, y - reach) <= radius:
                 yield grid[y : y + height, x : x + width]
 
+    def sum_within(self, values: NDArray[Any], radius: float) -> NDArray[Any]:
+        return self._picked(reduce(np.add, self._around(values, radius, 0)))
+
     def count_within(self, marked: Mask, radius: float) -> Ints:
         """How many marked patches lie within `radius` of each patch, itself included."""
-        return self._picked(reduce(np.add, self._around(marked.astype(np.int32), radius, 0)))
+        return self.sum_within(marked.astype(np.int32), radius)
 
     def near(self, marked: Mask, radius: float) -> Mask:
         return self.count_within(marked, radius) > 0

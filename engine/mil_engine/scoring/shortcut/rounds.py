@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from mil_engine.backends.base import HeadOutputs, Heads, RunRows
 from mil_engine.core.arrays import Floats, Mask
 from mil_engine.inputs.features.bag import Layout
-from mil_engine.model.checked import log_odds, scores_of
+from mil_engine.model.checked import scores_of
 from mil_engine.model.rules import Rules
-from mil_engine.scoring.judge import Measures, measure, review_reasons, slide_logits
+from mil_engine.scoring.judge import Measures, StandIns, measure, review_reasons, slide_logits
 from mil_engine.scoring.shortcut.closer import Chooser
 from mil_engine.scoring.shortcut.encoded import Encode, EncodedPatches
 from mil_engine.scoring.shortcut.guesses import Guesser
@@ -73,7 +73,10 @@ class Shortcut:
         if not encoded.scores_stand_alone():
             return self._whole("this model scores a patch by all the others")
         while encoded.count < MOST_ENCODED * len(cells):
-            estimate = Estimate(encoded, self._guesses(), self._measured, self._rules.calibration.scale)
+            if self._rules.peaks and self._chooser.confirm_groups():
+                continue
+            scores = scores_of(self._guesser.filled(encoded.logits, encoded.known))
+            estimate = Estimate(encoded, self._guesses(), scores, self._measured, self._rules.calibration.scale)
             if self._look_at_lesions(estimate):
                 continue
             if not searched and (searched := self._search(estimate)):
@@ -83,8 +86,8 @@ class Shortcut:
             self._chooser.sample_more(estimate.outputs)
         return self._whole("most of its patches were needed anyway")
 
-    def _measured(self, outputs: HeadOutputs, sampled: float | None) -> Measures:
-        return measure(self._rules, outputs, self._slide.layout, self._slide.stain_depth, sampled)
+    def _measured(self, outputs: HeadOutputs, stand_ins: StandIns | None) -> Measures:
+        return measure(self._rules, outputs, self._slide.layout, self._slide.stain_depth, stand_ins)
 
     def _whole(self, because: str) -> Shortened:
         self._encoded.add(~self._encoded.known)
@@ -131,7 +134,7 @@ class Shortcut:
         def could_matter(radius: float) -> bool:
             return any(
                 each is None or self._verdict(slide_logits(self._rules, each, self._slide.layout)) != verdict
-                for each in lesions.outputs(estimate.bag, radius)
+                for each in lesions.outputs(estimate.bag, estimate.scores, radius)
             )
 
         if not could_matter(self._radius):
@@ -158,16 +161,14 @@ class Shortcut:
 
     def _shortened(self, estimate: Estimate, searched: bool) -> Shortened:
         judged, known, probabilities = estimate.outputs, self._encoded.known, self._rules.calibration.probabilities
-        logs = np.c_[log_odds(judged.patch_scores), np.log(judged.attention + LEAST_ATTENTION)]
-        filled = self._guesser.filled(logs, known)
-        scores = np.where(known[:, None], judged.patch_scores, scores_of(filled[:, :-1]))
-        attention = np.exp(filled[:, -1])
+        scores = np.where(known[:, None], judged.patch_scores, estimate.scores)
+        attention = np.exp(self._guesser.filled(np.log(judged.attention + LEAST_ATTENTION)[:, None], known)[:, 0])
         shown = replace(judged, patch_scores=scores, attention=attention / attention.sum())
         error = np.abs(probabilities(estimate.extreme_logits()) - probabilities(estimate.logits)).max()
         promise = Promise(self._promised_mm, math.ceil(1000 * error) / 1000, searched)
 
         def parts() -> RunRows:
             run = self._encoded.bags()
-            return lambda rows: run(estimate.bag[rows])
+            return lambda rows: replace(run(estimate.bag[rows]), patch_scores=scores[rows])
 
         return Shortened(shown, estimate.measures, parts, known, promise)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from mil_engine.backends.base import HeadOutputs
 from mil_engine.core.arrays import Floats, Ints, Mask
-from mil_engine.scoring.judge import Measures
+from mil_engine.scoring.judge import Measures, StandIns
 from mil_engine.scoring.shortcut.encoded import EncodedPatches
 
 LENDERS = 16  # a patch borrows from one of this many, whose guesses are nearest to its own
@@ -24,8 +24,8 @@ HALVES = 6
 WIDENING = 2.8  # from a standard error, known from so few halves, to a 95% interval
 RARE_PATCHES = 6.0  # what patches too rare to be met add to the error of the calibrated log odds, times the root of n
 
-Measured = Callable[[HeadOutputs, float | None], Measures]
-"""Of a whole bag in the slide's places, given how many distinct patches it is worth."""
+Measured = Callable[[HeadOutputs, StandIns], Measures]
+"""Of a whole bag in the slide's places."""
 
 
 def lenders(guesses: Floats, known: Mask, lending: Ints, turn: int = 0) -> Ints:
@@ -55,10 +55,12 @@ def _figures(measures: Measures) -> NDArray[np.float64]:
 class Estimate:
     """The heads on a bag with stand-ins. It holds until more patches are encoded."""
 
-    def __init__(self, encoded: EncodedPatches, guesses: Floats, measured: Measured, scale: float) -> None:
-        """`scale` is the calibration's."""
+    def __init__(
+        self, encoded: EncodedPatches, guesses: Floats, scores: Floats, measured: Measured, scale: float
+    ) -> None:
+        """`scores` [N, K] are those that the heatmap would show, and `scale` is the calibration's."""
         self._encoded, self._guesses, self._known = encoded, guesses, encoded.known
-        self._measured, self._scale = measured, scale
+        self.scores, self._measured, self._scale = scores, measured, scale
         lending = np.flatnonzero(encoded.sampled)[np.argsort(guesses[encoded.sampled], kind="stable")]
         # A patch in a lesion that has been traced is guessed higher than any unknown one, and speaks for none of them.
         alike = np.searchsorted(guesses[lending], guesses[~self._known].max(), side="right")
@@ -69,7 +71,7 @@ class Estimate:
         self.logits = self.measures.logits
 
     def _measures(self, bag: Ints, outputs: HeadOutputs) -> Measures:
-        return self._measured(outputs, len(bag) ** 2 / float((np.bincount(bag) ** 2).sum()))
+        return self._measured(outputs, StandIns(len(bag) ** 2 / float((np.bincount(bag) ** 2).sum()), self.scores))
 
     @cached_property
     def _errors(self) -> list[NDArray[np.float64]]:
