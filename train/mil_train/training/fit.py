@@ -34,6 +34,7 @@ from mil_train.network.checkpoint import Checkpoint, Description
 from mil_train.network.ensemble import Blend, Ensemble, vote_priors
 from mil_train.network.model import Network
 from mil_train.training.device import CPU, training_device
+from mil_train.training.fading import Fading
 from mil_train.training.loop import ROUNDS, History, Trainer
 from mil_train.training.peaks import SeenPeaks, fit_peaks
 from mil_train.training.regression import Regression, fit_regressions, lesion_share
@@ -129,8 +130,7 @@ class _Preparation:
         self.used = [*first.labelled, *first.unlabelled, *first.validation]
         self.summary, self.distances = summarise(store, self.used)
         self.bags = bags = ScaledBags(store, self.used, self.summary, config, device)
-        if bags.has_twins:
-            bags.damp_fading(torch.stack([each.weight for each in fit_regressions(bags, self.divisions)]).mean(0))
+        self.fading = Fading(bags, bags.twinned) if bags.twinned else None
         self.regressions = fit_regressions(bags, self.divisions)
         self.share = SharePrior.around(lesion_share(bags, self.divisions, self.regressions) if task.has_negative else 0)
         if config.model.encoder == "auto":
@@ -149,6 +149,8 @@ class _Preparation:
         trainer = Trainer(self.bags, division, self.task, self.share, self.config, f"member {index}", outlines)
         network = trainer.train(states and states / f"{identity[:32]}.pt", progress)
         self.bags.fold_into(network)
+        if self.fading:
+            self.fading.take_out_of(network)
         # With too few patients to hold out each class, the training slides at least place the threshold between them.
         those = division.validation if self.held_out else division.labelled
         judged = _judged(self.bags.store, those, network, self.regressions[index], self.blend)

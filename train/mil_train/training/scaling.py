@@ -1,6 +1,6 @@
 """The features as training sees them: standardised, and damped along the directions that stain and focus move them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from mil_train.config import Config
 from mil_train.network.model import Network
 
 DAMPED_DIRECTIONS = 256
-FADING_GAIN = 30  # what all patches lose alike does not average out over a slide, as the rest does
 BF16_FROM_FEATURES = 128
 
 
@@ -30,46 +29,23 @@ class ScaledBags:
         # A CPU that has bf16 does the projection several times faster in that, and training does not mind.
         in_bf16 = device.type == "cpu" and store.width >= BF16_FROM_FEATURES and torch.cpu._is_avx512_bf16_supported()
         self.dtype = torch.bfloat16 if in_bf16 else torch.float32
-        self.mean, self.sd = torch.tensor(summary.mean).to(device), torch.tensor(summary.sd).to(device)
-        self.damping, self._strength = torch.zeros(store.width, 0, device=device), config.model.damping
-        self._twinned = [slide for slide in slides if self._strength and store.moments[slide.source].shifts]
-        if self._twinned:
-            moved, total, count = torch.zeros(store.width, store.width), torch.zeros(store.width), 0
-            for _, moves in self._twins():
-                moved.addmm_(moves.T, moves)
-                total, count = total + moves.sum(0), count + len(moves)
-            self._moved, self._usual_move = moved / count, total / count
-            self._damp_along(self._moved)
+        self.mean, self.sd = torch.tensor(summary.mean), torch.tensor(summary.sd)
+        self.damping = torch.zeros(store.width, 0)
+        self.twinned = [slide for slide in slides if config.model.damping and store.moments[slide.source].shifts]
+        if self.twinned:
+            self._fit_damping(self.twinned, config.model.damping)
+        self.mean, self.sd, self.damping = (each.to(self.device) for each in (self.mean, self.sd, self.damping))
 
-    def _twins(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each slide, the raw patches that have twins, and the standardised moves to those."""
-        for _, bag in self.store.bags(self._twinned):
+    def _fit_damping(self, slides: Sequence[Slide], strength: float) -> None:
+        moved, count = torch.zeros(self.store.width, self.store.width), 0
+        for _, bag in self.store.bags(slides):
             assert bag.twins
-            patches = torch.from_numpy(bag.features[bag.twins.rows])
-            yield patches, (torch.from_numpy(bag.twins.features) - patches) / self.sd.cpu()
-
-    def _damp_along(self, moved: Tensor) -> None:
-        variances, directions = (part[..., -DAMPED_DIRECTIONS:] for part in torch.linalg.eigh(moved))
-        kept = (1 + self._strength * variances.clamp(min=0)).rsqrt()
-        self.damping = (directions * (1 - kept).sqrt()).to(self.device)
-
-    @property
-    def has_twins(self) -> bool:
-        return bool(self._twinned)
-
-    def damp_fading(self, weights: Tensor) -> None:
-        """Blur moves a patch the farther, the higher it scores, so that a lesion fades. Damp that move much harder.
-
-        `weights` [classes, D] give a first score for each class from raw features.
-        """
-        contrasts = (weights - weights.mean(0)).cpu()
-        scores, products = [], torch.zeros(len(weights), self.store.width)
-        for patches, moves in self._twins():
-            scores.append((patches - self.mean.cpu()) @ contrasts.T)
-            products.addmm_(scores[-1].T, moves - self._usual_move)
-        spreads = torch.cat(scores).std(0, correction=0).clamp(min=1e-9) * len(weights) ** 0.5
-        fading = torch.cat([products / sum(map(len, scores)) / spreads[:, None], self._usual_move[None]])
-        self._damp_along(self._moved + FADING_GAIN * fading.T @ fading)
+            moves = torch.from_numpy(bag.twins.features - bag.features[bag.twins.rows]) / self.sd
+            moved.addmm_(moves.T, moves)
+            count += len(moves)
+        variances, directions = (part[..., -DAMPED_DIRECTIONS:] for part in torch.linalg.eigh(moved / count))
+        kept = (1 + strength * variances.clamp(min=0)).rsqrt()
+        self.damping = directions * (1 - kept).sqrt()
 
     def damp(self, rows: Tensor) -> Tensor:
         damping = self.damping.to(rows.dtype)
