@@ -13,6 +13,7 @@ from mil_engine.inputs.features.discover import find_features
 from mil_engine.inputs.features.files import read_features
 from mil_engine.model.bundle import HEAD, Bundle
 from mil_engine.scoring.judge import judge, measure
+from mil_engine.scoring.pieces import judge_pieces, piece_doubts
 from mil_engine.scoring.pipeline import Section, open_section
 from mil_engine.scoring.regions import extent, find_regions
 from mil_engine.scoring.shortcut.promise import Promise, usual_lesion_mm
@@ -72,19 +73,22 @@ class Model:
         measures = measure(rules, whole, layout, unencoded.stain_depth)
         drawn = rules.calibration.probabilities(measures.logits)[task.has_negative :].argmax()
 
-        def answer(judged, shown, exact, promise):
-            label, named, quality = judge(rules, judged, unencoded.doubts)
+        def answer(judged, shown, exact, promise, run):
+            pieces = judge_pieces(rules, layout, judged.logits, run)
+            label, named, quality = judge(
+                rules, judged, [*unencoded.doubts, *piece_doubts(rules, judged.logits, pieces)]
+            )
             probabilities, scores = np.array([*named.values()]), shown.patch_scores[:, drawn]
             sizes = extent(find_regions(layout, scores, exact)) if task.has_negative and label in task.scored else {}
             is_near = rules.calibration.is_close(probabilities)
             return Answer(label, probabilities, quality.reasons, is_near, scores, exact, promise, sizes)
 
         everything = np.ones(len(slide.features), bool)
-        exhaustive = answer(measures, whole, everything, Promise())
+        exhaustive = answer(measures, whole, everything, Promise(), self.heads.holding(slide.features))
         if len(everything) < FEWEST_PATCHES:
             return exhaustive, exhaustive
         short = Shortcut(unencoded, slide.features.__getitem__, self.heads, rules, usual_lesion_mm(task)).run()
-        return exhaustive, answer(short.measures, short.shown, short.exact, short.promise)
+        return exhaustive, answer(short.measures, short.shown, short.exact, short.promise, short.parts())
 
 
 class CheckpointModel(Model):

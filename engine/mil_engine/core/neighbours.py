@@ -4,7 +4,8 @@ import numpy as np
 
 from mil_engine.core.arrays import Floats, Ints, Mask
 
-AROUND = [(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)]
+STEPS = [(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)]
+MOST_IN_A_CELL, FEWEST_TOUCHING = 5, 4  # patches that overlap by half are four to a cell
 
 
 class Neighbours:
@@ -15,7 +16,7 @@ class Neighbours:
         stride = places[:, 0].max() + 2
         keys, firsts, self.cell_of = np.unique(places @ [1, stride], return_index=True, return_inverse=True)
         self.cells: Ints = places[firsts]
-        wanted = keys + (np.array(AROUND) @ [1, stride])[:, None]
+        wanted = keys + (np.array(STEPS) @ [1, stride])[:, None]
         found = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
         self.is_glass: Mask = (keys[found] != wanted).T
         """[cells, 9]: for each cell and those around it."""
@@ -24,6 +25,12 @@ class Neighbours:
 
     def __len__(self) -> int:
         return len(self.cells)
+
+    @property
+    def are_a_section(self) -> bool:
+        """Whether the patches tile tissue, unlike a sparse sample or coordinates on another scale."""
+        touching = len(STEPS) - 1 - self.is_glass.sum(axis=1)
+        return bool(len(self.cell_of) <= MOST_IN_A_CELL * len(self) and np.median(touching) >= FEWEST_TOUCHING)
 
     def highest(self, values: Floats) -> Floats:
         """For each cell, the highest of its patches' values."""

@@ -11,11 +11,11 @@ import numpy as np
 from pydantic import Field
 
 from mil_engine.core.arrays import Floats
-from mil_engine.core.neighbours import AROUND, Neighbours
+from mil_engine.core.neighbours import STEPS, Neighbours
 from mil_engine.core.records import Record
 
-GROUP = len(AROUND)
-USUAL_LOGIT = -3.0  # of a normal slide's usual peak
+GROUP = len(STEPS)
+SLOPE, BEND = 3.0, 3.0  # a normal slide's usual peak has a logit of -6, and a mark is passed gently
 
 
 @dataclass(frozen=True)
@@ -60,24 +60,25 @@ class PeakScale(Record):
     def logit(self, peak: Peak) -> float:
         """It is 0 where a peak is both rare for a normal slide of its size, and well on the way to a lesion's."""
         usual = self.usual + self.rise * math.log(peak.places)
-        return USUAL_LOGIT * (1 - (peak.height - usual) / max(self.rare, self.even_at * (self.lesion - usual)))
+        short = 1 - (peak.height - usual) / max(self.rare, self.even_at * (self.lesion - usual))
+        return -SLOPE * short - BEND * max(0, short) ** 3
 
     def added(self, logits: Floats, peak: Peak) -> Floats:
         """Either a large share or a high peak makes a slide positive, so their odds add up. `logits` is [classes].
 
-        The positive classes divide the peak's odds by their own logits and heights.
+        The positive classes divide the peak's odds by their own logits and, where those see no lesion, by its heights.
         """
-        claims = logits[1:] + peak.heights
+        claims = logits[1:] + np.exp(logits[0] - np.logaddexp.reduce(logits)) * peak.heights
         positive = np.logaddexp(logits[1:], logits[0] + self.logit(peak) + claims - np.logaddexp.reduce(claims))
         return np.asarray(np.r_[logits[0], positive], np.float32)
 
 
 class Peaks(Record):
     placed: PeakScale | None
-    """None unless all the training slides had coordinates."""
+    """None unless most training slides had coordinates."""
     unplaced: PeakScale
 
     def added(self, logits: Floats, log_odds: Floats, neighbours: Neighbours | None) -> Floats:
-        if self.placed and neighbours:
+        if self.placed and neighbours and neighbours.are_a_section:
             return self.placed.added(logits, peak_of(log_odds, neighbours))
         return self.unplaced.added(logits, peak_of(log_odds, None))

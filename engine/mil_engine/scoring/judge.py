@@ -57,6 +57,7 @@ class Measures:
 
 def slide_logits(rules: Rules, heads: HeadOutputs, layout: Layout | None) -> Floats:
     """[classes]: the heads' own, which go by a lesion's share, with the evidence of the slide's peak."""
+    require_finite(*vars(heads).values())
     if not rules.peaks:
         return np.asarray(heads.bag_logits[0])
     neighbours = layout.neighbours if layout else None
@@ -70,7 +71,7 @@ class StandIns:
     worth: float
     """In distinct patches."""
     patch_scores: Floats
-    """With a guess for each stand-in. Those lie together by chance, which would make false peaks."""
+    """With a guess for each stand-in. The stand-ins' own scores lie together by chance, and would make false peaks."""
 
 
 def measure(
@@ -80,7 +81,6 @@ def measure(
     stain_depth: Floats | None,
     stand_ins: StandIns | None = None,
 ) -> Measures:
-    require_finite(*vars(heads).values())
     patches = len(heads.patch_scores)
     bag = stand_ins or StandIns(patches, heads.patch_scores)
     logits = slide_logits(rules, replace(heads, patch_scores=bag.patch_scores), layout)
@@ -97,7 +97,7 @@ def review_reasons(rules: Rules, slide: Measures, own: Sequence[str]) -> list[st
     """Why a person must look at the slide, beginning with its `own_doubts`. Empty if nobody need."""
     reasons = list(own)
     if slide.distance > rules.summary.limit:
-        reasons.append("unlike the training slides (another stain, organ or scanner)")
+        reasons.append("unlike the training slides (another stain or organ, or blur)")
     if rules.checked:
         reasons += rules.checked.doubts(slide.patches, slide.background, slide.stain_depth)
     return reasons + rules.calibration.doubts(rules.calibration.probabilities(slide.logits))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mil_engine.backends.base import Encoder, Features, HeadOutputs, Progress, RunRows, Runtime
 from mil_engine.backends.choose import start_backend
@@ -15,12 +14,12 @@ from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.bundle import Bundle
 from mil_engine.model.task import Task
-from mil_engine.scoring.judge import Measures, judge, measure, own_doubts, require_fit, slide_logits
-from mil_engine.scoring.pieces import area_note, judge_pieces
+from mil_engine.scoring.judge import Measures, judge, measure, own_doubts, require_fit
+from mil_engine.scoring.pieces import area_note, judge_pieces, piece_doubts
 from mil_engine.scoring.pipeline import Section, encode_section
 from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.regions import Region, extent, find_regions
-from mil_engine.scoring.result import Piece, Result
+from mil_engine.scoring.result import Result
 from mil_engine.scoring.shortcut.promise import Promise, usual_lesion_mm
 from mil_engine.scoring.shortcut.rounds import FEWEST_PATCHES, Shortcut, Shortened, Unencoded
 
@@ -159,17 +158,6 @@ class Model:
         measures = measure(self.bundle.manifest, heads, encoded.layout, section.stain_depth)
         return Findings(evidence, measures, self._parts(encoded.features), encoded.damaged, section.doubts, promise)
 
-    def _pieces(self, found: Findings) -> list[Piece]:
-        rules, layout, run = self.bundle.manifest, found.evidence.layout, cache(found.parts)
-        if not layout:
-            return []
-
-        def alone(rows: Ints) -> NDArray[np.float64]:
-            return rules.calibration.probabilities(slide_logits(rules, run()(rows), layout.of_rows(rows)))
-
-        slide = rules.calibration.probabilities(found.measures.logits)
-        return judge_pieces(rules, layout, slide, alone, found.evidence.measured)
-
     def answer(self, reading: Reading, seconds: Seconds, progress: Progress) -> tuple[Result, Evidence]:
         """One thread at a time."""
         if reading.source.is_features:
@@ -178,10 +166,12 @@ class Model:
             found = self._from_slide(reading, seconds, progress)
         evidence = found.evidence
         marks_share = evidence.section.tissue.marks_share if evidence.section else None
-        own = own_doubts(found.doubts, found.damaged)
-        label, probabilities, quality = judge(self.bundle.manifest, found.measures, own, marks_share, found.damaged)
+        rules, logits, parts = self.bundle.manifest, found.measures.logits, cache(found.parts)
         with seconds.stage("heads"):
-            pieces, sizes = self._pieces(found), evidence.extent(label)
+            pieces = judge_pieces(rules, evidence.layout, logits, lambda rows: parts()(rows), evidence.measured)  # noqa: PLW0108
+        own = own_doubts(found.doubts, found.damaged) + piece_doubts(rules, logits, pieces)
+        label, probabilities, quality = judge(rules, found.measures, own, marks_share, found.damaged)
+        sizes = evidence.extent(label)
         fields = {
             "status": "ok",
             "label": label,

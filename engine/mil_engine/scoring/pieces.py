@@ -1,13 +1,17 @@
 """The separate pieces of tissue on a slide, such as nodes, cores or levels, each with its own answer."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mil_engine.backends.base import RunRows
 from mil_engine.core.arrays import Ints
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.rules import Rules
+from mil_engine.scoring.cases import CHANCE_POWER
+from mil_engine.scoring.judge import slide_logits
 from mil_engine.scoring.regions import Region, extent
 from mil_engine.scoring.result import Piece
 
@@ -23,28 +27,35 @@ def find_pieces(layout: Layout) -> list[Ints]:
     piece_of = neighbours.parts(np.ones(len(neighbours), bool))[neighbours.cell_of]
     rows, is_inner = np.argsort(piece_of, kind="stable"), ~np.any(neighbours.is_glass[neighbours.cell_of], axis=1)
     found = np.split(rows, np.flatnonzero(np.diff(piece_of[rows])) + 1)
-    fewest = min(FEWEST_THIN, max(map(len, found)))
-    return [those for those in found if len(those) >= fewest or np.sum(is_inner[those]) >= FEWEST_INNER]
+    largest = max(found, key=len)
+    return [
+        each for each in found if each is largest or len(each) >= FEWEST_THIN or np.sum(is_inner[each]) >= FEWEST_INNER
+    ]
 
 
-def _within(piece: Probabilities, slide: Probabilities) -> Probabilities:
-    """A piece is no likelier to be positive than the slide that holds it, which has allowed for all of its tissue."""
-    return piece if piece[0] >= slide[0] else np.r_[slide[0], piece[1:] / piece[1:].sum() * (1 - slide[0])]
+def _among(count: int, piece: Probabilities) -> Probabilities:
+    """Of many normal pieces some score high by chance, as a case's slides do."""
+    odds = np.r_[piece[0], piece[1:] / count**CHANCE_POWER]
+    return np.asarray(odds / odds.sum())
 
 
 def judge_pieces(
     rules: Rules,
-    layout: Layout,
-    slide: Probabilities,
-    alone: Callable[[Ints], Probabilities],
-    regions: Callable[[str], Sequence[Region] | None],
+    layout: Layout | None,
+    logits: NDArray[Any],
+    run: RunRows,
+    regions: Callable[[str], Sequence[Region] | None] = lambda _: None,
 ) -> list[Piece]:
-    """`alone` scores some patches as if they were a slide. `regions` gives those that measure a label, if any do."""
-    task, pieces = rules.task, []
-    for rows in find_pieces(layout):
-        probabilities = alone(rows) if len(rows) < len(layout.coords) else slide
-        if task.has_negative:
-            probabilities = _within(probabilities, slide)
+    """`logits` are the slide's, and `run` judges some of its patches. `regions` measure a label, if any do."""
+    if not layout:
+        return []
+    task, found, pieces, slide = rules.task, find_pieces(layout), [], rules.calibration.probabilities(logits)
+    for rows in found:
+        probabilities = slide
+        if len(rows) < len(layout.coords):
+            probabilities = rules.calibration.probabilities(slide_logits(rules, run(rows), layout.of_rows(rows)))
+        if task.has_negative and not rules.calibration.decide(slide):
+            probabilities = _among(len(found), probabilities)
         label, coords = task.classes[rules.calibration.decide(probabilities)], layout.coords[rows]
         sizes: dict[str, float] = {}
         if (measured := regions(label)) is not None:
@@ -61,6 +72,14 @@ def judge_pieces(
             )
         )
     return pieces
+
+
+def piece_doubts(rules: Rules, logits: NDArray[Any], pieces: Sequence[Piece]) -> list[str]:
+    """Much normal tissue can hide a positive piece from the answer for the whole slide."""
+    negative = rules.task.classes[0]
+    is_cleared = rules.task.has_negative and not rules.calibration.decide(rules.calibration.probabilities(logits))
+    is_hidden = is_cleared and any(piece.label != negative for piece in pieces)
+    return [f"a piece of it is positive on its own, though the slide as a whole is {negative}"] * is_hidden
 
 
 def area_note(area_mm2: float | None, pieces: Sequence[Piece]) -> str:

@@ -10,7 +10,7 @@ import torch
 from mil_engine.backends.base import HeadOutputs
 from mil_engine.cohort.columns import key
 from mil_engine.cohort.slides import Slide
-from mil_engine.core.arrays import Mask
+from mil_engine.core.arrays import Ints, Mask
 from mil_engine.core.errors import CohortError
 from mil_engine.core.machine import cores
 from mil_engine.core.threads import ordered_map
@@ -18,6 +18,7 @@ from mil_engine.inputs.features.bag import Bag
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_engine.scoring.judge import measure, own_doubts
+from mil_engine.scoring.pieces import judge_pieces, piece_doubts
 from mil_engine.validation.predictions import Prediction
 from mil_train.cohort.store import BagStore
 from mil_train.evaluation.annotations import Annotations
@@ -61,14 +62,20 @@ def predict(
     @torch.no_grad()
     def one(read: tuple[Slide, Bag]) -> Prediction:
         slide, bag = read
-        logits, scores, attention = (each.cpu().numpy() for each in ensemble(torch.from_numpy(bag.features).to(device)))
-        measures = measure(
-            about, HeadOutputs(logits, scores, attention, bag.features.mean(0)), bag.layout, bag.stain_depth
-        )
+
+        def run(rows: Ints | slice) -> HeadOutputs:
+            features = bag.features[rows]
+            logits, scores, attention = (each.cpu().numpy() for each in ensemble(torch.from_numpy(features).to(device)))
+            return HeadOutputs(logits, scores, attention, features.mean(0))
+
+        heads = run(slice(None))
+        scores, measures = heads.patch_scores, measure(about, heads, bag.layout, bag.stain_depth)
+        pieces = judge_pieces(about, bag.layout, measures.logits, run)
+        own = own_doubts(bag.doubts, bag.damaged) + piece_doubts(about, measures.logits, pieces)
         truth = _outlined(annotations, files, slide, bag, about.task) if annotations else None
         if annotations and truth is None and about.task.has_negative and slide.label == 0:
             truth = np.zeros(len(scores), bool)
-        prediction = Prediction.judged(slide, about, measures, own_doubts(bag.doubts, bag.damaged))
+        prediction = Prediction.judged(slide, about, measures, own)
         return replace(prediction, patch_scores=scores.max(1), patch_truth=truth)
 
     with threads(1):

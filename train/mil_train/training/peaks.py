@@ -42,7 +42,8 @@ class SeenPeaks:
 
     @classmethod
     def of(cls, log_odds: Floats, layout: Layout | None) -> Self:
-        return cls(SeenPeak.of(log_odds, layout) if layout else None, SeenPeak.of(log_odds, None))
+        is_placed = layout and layout.neighbours.are_a_section
+        return cls(SeenPeak.of(log_odds, layout) if is_placed else None, SeenPeak.of(log_odds, None))
 
 
 def _scale(seen: Sequence[SeenPeak], labels: Ints, even_at: float) -> PeakScale:
@@ -55,11 +56,12 @@ def _scale(seen: Sequence[SeenPeak], labels: Ints, even_at: float) -> PeakScale:
 
 def fit_peaks(seen: Sequence[SeenPeaks], labels: Ints, logits: Floats) -> tuple[Peaks, Floats]:
     """With the slides' `logits` [slides, classes] once their peaks are added."""
-    placed, unplaced = [each.placed for each in seen if each.placed], [each.unplaced for each in seen]
-    used = placed if len(placed) == len(seen) else unplaced
-    peaks = Peaks(
-        placed=_scale(placed, labels, EVEN_PLACED) if used is placed else None,
-        unplaced=_scale(unplaced, labels, EVEN_UNPLACED),
-    )
-    scale = peaks.placed or peaks.unplaced
-    return peaks, np.stack([scale.added(own, each.peak) for own, each in zip(logits, used, strict=True)])
+    has_places, placed = np.array([bool(each.placed) for each in seen]), None
+    if min(has_places[labels == 0].mean(), has_places[labels > 0].mean()) > 0.5:
+        placed = _scale([each.placed for each in seen if each.placed], labels[has_places], EVEN_PLACED)
+    unplaced = _scale([each.unplaced for each in seen], labels, EVEN_UNPLACED)
+    added = [
+        placed.added(own, each.placed.peak) if placed and each.placed else unplaced.added(own, each.unplaced.peak)
+        for own, each in zip(logits, seen, strict=True)
+    ]
+    return Peaks(placed=placed, unplaced=unplaced), np.stack(added)

@@ -119,10 +119,10 @@ def _coords(stored: Any, count: int) -> NDArray[np.float64]:
 
 
 def _layout(coords: NDArray[np.float64], size: float | None) -> Layout:
-    """Without a stated size, a patch is as large as the commonest step to the next one."""
+    """Without a stated size, a patch is as large as the commonest step to the next one in its column."""
     whole: Ints = np.rint(coords).astype(np.int64)
     if not size:
-        steps = np.abs(np.diff(whole, axis=0)).max(axis=1)
+        steps = np.abs(np.diff(np.unique(whole, axis=0), axis=0)).max(axis=1)
         size = int(np.bincount(steps[steps > 0], minlength=2)[1:].argmax()) + 1
     if not 1 <= size <= limits.SLIDE_SIDE_PX:
         raise InputError(f"states a patch size of {size}; extract this slide again")
