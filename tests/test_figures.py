@@ -30,7 +30,10 @@ PLAIN = Calibration(bias=[0, 0], threshold=0.5, slides=40)
 def judged(labels, chances, patients=None, calibration=PLAIN, prevalence=None):
     predictions = [
         Prediction.of(
-            Slide(Source(str(n), Path()), str(patient), label, "test"), np.array([1 - p, p]), calibration, False
+            Slide(Source(str(n), Path()), str(patient), label, "test"),
+            np.array([1 - p, p]),
+            calibration,
+            bool(calibration.doubts(np.array([1 - p, p]))),
         )
         for n, (label, p, patient) in enumerate(zip(labels, chances, patients or range(len(labels)), strict=True))
     ]

@@ -7,8 +7,10 @@ import pytest
 from scipy import ndimage
 
 from helpers import cli, read_csv
+from mil_engine.backends.base import HeadOutputs
 from mil_engine.inputs.features.bag import Layout
-from mil_engine.scoring.pieces import find_pieces
+from mil_engine.model.task import Calibration
+from mil_engine.scoring.pieces import find_pieces, judge_pieces, piece_doubts
 from synthetic import write_pieces
 
 
@@ -52,9 +54,6 @@ def test_the_piece_with_the_lesion_is_the_positive_one(lab, tmp_path, how):
         assert (row["pieces"], row["pieces_positive"], bool(row["area_note"])) == ("4", str(count), count > 1)
         assert sum(each["patches"] for each in result["pieces"]) == result["patches"]
         assert sum(each["area_mm2"] or 0 for each in result["pieces"]) == pytest.approx(result["area_mm2"] or 0)
-        assert (
-            max(each["probabilities"]["tumor"] for each in result["pieces"]) <= result["probabilities"]["tumor"] + 1e-9
-        )
         report = (tmp_path / "out" / str(count) / "report.html").read_text()
         assert f"{count} of 4 pieces positive" in report
         assert ("levels of one block" in report) == (count > 1)
@@ -68,3 +67,22 @@ def test_one_piece_has_the_slides_answer_and_a_bag_without_places_has_none(lab, 
     assert "piece" not in result.summary()
     np.save(tmp_path / "bag.npy", np.ones((20, scorer.bundle.recipe.width), np.float32))
     assert scorer.score(tmp_path / "bag.npy").pieces == []
+
+
+def test_patches_that_lie_apart_are_not_each_a_piece():
+    assert len(pieces_of(np.indices((40, 40)).prod(axis=0) % 2 == 1)) == 1
+
+
+@pytest.mark.parametrize(("logit", "label"), [(7, "tumor"), (1, "normal")])
+def test_a_clearly_positive_piece_of_a_negative_slide_needs_review(scorer, logit, label):
+    rules = scorer.bundle.manifest.model_copy(
+        update={"peaks": None, "calibration": Calibration(bias=[0, 0], threshold=0.5)}
+    )
+    layout, slide = Layout(np.argwhere(np.tile(np.arange(6) < 5, (5, 4))) * 100, 100), np.float32([0, -3])
+
+    def run(rows):
+        return HeadOutputs(np.float32([[0, logit if 0 in rows else -5]]), *np.zeros((3, 1, 1), np.float32))
+
+    pieces = judge_pieces(rules, layout, slide, run)
+    assert [piece.label for piece in pieces] == [label, "normal", "normal", "normal"]
+    assert bool(piece_doubts(rules, slide, pieces)) == (label == "tumor")

@@ -64,8 +64,8 @@ def rng():
 def test_size_alone_moves_no_answer(tmp_path, rng, method):
     labels = [0, 1] * 12
     model = trained(tmp_path, [bag(rng, 100, 0.08 * label) for label in labels], labels, method)
-    small = bag(rng, 300)
-    assert positive(model, np.tile(small, (16, 1))) == pytest.approx(positive(model, small), abs=1e-3)
+    small = torch.from_numpy(bag(rng, 300))
+    assert model.ensemble(small.repeat(16, 1))[0] == pytest.approx(model.ensemble(small)[0], abs=1e-3)
     assert positive(model, bag(rng, 20_000)) < 0.3
     assert positive(model, bag(rng, 20_000, 0.08)) > 0.7
 
@@ -216,3 +216,32 @@ def test_doubts_about_size_stain_and_a_shift_of_all_scores(rng):
         (doubts(scores(300, shift=-1.5), usual), "as a whole"),
     ):
         assert [said in reason for reason in found] == [True]
+
+
+@pytest.mark.parametrize("has_other_sign", [True, False])
+def test_a_lesion_that_fades_is_judged_by_what_lasts_and_is_never_erased(tmp_path, rng, monkeypatch, has_other_sign):
+    """A scanner weakens one feature by a third. A lesion shows in that one, and maybe in another."""
+    labels = [0, 1] * 12
+
+    def draw(label):
+        features = bag(rng, 60, 0.15 * label, strength=4 * has_other_sign)
+        features[: 9 * label] += 4 * SCANNER
+        return features
+
+    def faded(features):
+        return features * (1 - SCANNER / 3)
+
+    def twins(features):
+        return Twins(faded(features[::2]), np.arange(0, 60, 2), np.full(30, 3))
+
+    bags, lesion = list(map(draw, labels)), np.concatenate([draw(1)[:9] for _ in range(20)])
+    steady = trained(tmp_path, bags, labels, twins=twins)
+    monkeypatch.setattr(fitting.Fading, "take_out_of", lambda *_: None)
+    plain = trained(tmp_path, bags, labels, twins=twins)
+
+    def fall(model):
+        before, after = (model.ensemble(torch.from_numpy(each))[1].logit().mean() for each in (lesion, faded(lesion)))
+        return before - after
+
+    assert fall(steady) < (0.6 if has_other_sign else 1) * fall(plain)
+    assert np.mean([(positive(steady, draw(label)) > 0.5) == label for label in labels]) > 0.9

@@ -10,7 +10,7 @@ from mil_engine.backends.base import HeadOutputs
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.neighbours import Neighbours
 from mil_engine.inputs.features.bag import Bag, Layout
-from mil_engine.inputs.features.files import write_features
+from mil_engine.inputs.features.files import read_features, write_features
 from mil_engine.inputs.source import Source
 from mil_engine.model.peaks import Peak, PeakScale, peak_of
 from mil_engine.model.task import Task
@@ -136,3 +136,24 @@ def test_a_peaks_odds_go_to_the_class_that_it_shows_or_else_to_the_likeliest():
     of_a_kind, alike = (scale.added(logits, Peak(np.float32(heights), 100)) for heights in ([-3, 3], [3, 3]))
     assert (of_a_kind.argmax(), alike.argmax()) == (2, 1)
     assert np.exp(of_a_kind[1:]).sum() == pytest.approx(np.exp([3, -4, -6]).sum(), rel=1e-5)
+
+
+@pytest.mark.parametrize("step", [0, 1, 512])
+def test_coordinates_that_tile_no_tissue_are_not_trusted(model, step):
+    rng = np.random.default_rng(3)
+    for lesion in (0, 100):
+        features, layout = drawn(rng, 70, lesion)
+        assert model.answer(features, Layout(layout.coords // 256 * step, 256)) == model.answer(features, None)
+
+
+def test_the_order_of_a_files_rows_does_not_change_its_patch_size(tmp_path):
+    features, layout = drawn(rng := np.random.default_rng(0), 30)
+    np.savez(tmp_path / "a.npz", features=features, coords=rng.permutation(layout.coords))
+    assert read_features(Source("a", tmp_path / "a.npz")).layout.size == 256
+
+
+def test_a_peak_keeps_a_sure_grade_and_leaves_a_sure_negative_sure():
+    scale = PeakScale(usual=-3, rise=0, rare=3, lesion=0, even_at=0.5)
+    graded = scale.added(np.float32([0, 5, 2]), Peak(np.float32([5, 10]), 100))
+    assert graded[1] - graded[2] == pytest.approx(3, abs=0.05)
+    assert scale.added(np.float32([0, -20]), Peak(np.float32([-3]), 100))[1] < np.log(0.005)

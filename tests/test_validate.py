@@ -72,7 +72,14 @@ def test_slides_give_the_runs_own_figures_without_torch(lab, tmp_path):
 
 def test_the_card_is_in_the_bundle_and_holds_no_ids(lab):
     card = (lab.bundle / "model_card.txt").read_text()
-    for part in ("6 normal, 6 tumor slides, of 12 patients", "AUC 1.000", "below 0.", "patches", "focus", "Apache 2.0"):
+    for part in (
+        "6 normal, 6 tumor slides, of 12 patients",
+        "AUC 1.000",
+        "below 0.",
+        "checked: Any",
+        "focus",
+        "Apache 2.0",
+    ):
         assert part in card
     assert "slide_" not in card + (lab.bundle / "manifest.json").read_text()
 
