@@ -81,7 +81,11 @@ def test_a_clearly_positive_piece_of_a_negative_slide_needs_review(scorer, logit
     layout, slide = Layout(np.argwhere(np.tile(np.arange(6) < 5, (5, 4))) * 100, 100), np.float32([0, -3])
 
     def run(rows):
-        return HeadOutputs(np.float32([[0, logit if 0 in rows else -5]]), *np.zeros((3, 1, 1), np.float32))
+        return HeadOutputs(
+            np.float32([[0, logit if 0 in rows else -5]]),
+            *np.zeros((2, 1, 1), np.float32),
+            np.float32(rules.summary.mean),
+        )
 
     pieces = judge_pieces(rules, layout, slide, run)
     assert [piece.label for piece in pieces] == [label, "normal", "normal", "normal"]

@@ -57,7 +57,6 @@ class Measures:
 
 def slide_logits(rules: Rules, heads: HeadOutputs, layout: Layout | None) -> Floats:
     """[classes]: the heads' own, which go by a lesion's share, with the evidence of the slide's peak."""
-    require_finite(*vars(heads).values())
     if not rules.peaks:
         return np.asarray(heads.bag_logits[0])
     neighbours = layout.neighbours if layout else None
@@ -81,6 +80,7 @@ def measure(
     stain_depth: Floats | None,
     stand_ins: StandIns | None = None,
 ) -> Measures:
+    require_finite(*vars(heads).values())
     patches = len(heads.patch_scores)
     bag = stand_ins or StandIns(patches, heads.patch_scores)
     logits = slide_logits(rules, replace(heads, patch_scores=bag.patch_scores), layout)

@@ -11,7 +11,7 @@ from mil_engine.core.arrays import Ints
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.rules import Rules
 from mil_engine.scoring.cases import CHANCE_POWER
-from mil_engine.scoring.judge import slide_logits
+from mil_engine.scoring.judge import measure
 from mil_engine.scoring.regions import Region, extent
 from mil_engine.scoring.result import Piece
 
@@ -53,7 +53,9 @@ def judge_pieces(
     for rows in found:
         probabilities = slide
         if len(rows) < len(layout.coords):
-            probabilities = rules.calibration.probabilities(slide_logits(rules, run(rows), layout.of_rows(rows)))
+            probabilities = rules.calibration.probabilities(
+                measure(rules, run(rows), layout.of_rows(rows), None).logits
+            )
         if task.has_negative and not rules.calibration.decide(slide):
             probabilities = _among(len(found), probabilities)
         label, coords = task.classes[rules.calibration.decide(probabilities)], layout.coords[rows]
