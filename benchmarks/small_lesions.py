@@ -31,8 +31,8 @@ from mil_train.evaluation.annotations import Annotations
 from mil_train.training.fit import fit
 
 TRAINING_SLIDES, TRAINING_PATCHES, FEWEST_IN_A_LESION, MOST_LESION = 60, (400, 5000), 20, 0.3
-LARGE, TWINS = 20_000, 32
-SEEN, UNSEEN = "tumour of a training patient", "tumour of another patient"
+LARGE, TWINS, SPECIFICITY = 20_000, 32, 0.9
+BENIGN, SEEN, UNSEEN = "benign tissue", "tumour of a training patient", "tumour of another patient"
 
 
 def log_uniform(rng, low, high):
@@ -118,7 +118,7 @@ def large_slides(sources, count, rng):
     kinds = {name: sources.donors[name] for name in (SEEN, UNSEEN) if sources.donors[name]}
     for _ in range(count):
         host = sources.host("test", LARGE, rng)
-        for name, donors in ({"benign tissue": sources.hosts["test"]} | kinds).items():
+        for name, donors in ({BENIGN: sources.hosts["test"]} | kinds).items():
             for mm in (0.5, 1) if name in kinds else (1,):
                 patches = round(math.pi * (500 * mm / sources.recipe.patch_um) ** 2)
                 yield name, mm, sources.planted(host, donors, patches, rng)
@@ -140,18 +140,25 @@ def main():
         for name, mm, tissue in large_slides(sources, given.count, np.random.default_rng([seed, 1])):
             answers = model.both_ways(tissue.stored(sources.recipe))
             found[name, mm][seed].append(
-                [*(each.label != sources.task.classes[0] for each in answers), answers[1].exact.mean()]
+                [
+                    *(each.label != sources.task.classes[0] for each in answers),
+                    answers[1].exact.mean(),
+                    answers[0].probabilities[1],
+                ]
             )
         print({key: np.mean(seeds[seed], axis=0).round(2).tolist() for key, seeds in found.items()}, file=sys.stderr)
-    rows = []
+    rows, controls = [], np.array([*found[BENIGN, 1].values()])[..., -1]
     for (name, mm), seeds in found.items():
-        whole, short, encoded = np.mean([*seeds.values()], axis=1).T
+        values = np.array([*seeds.values()])
+        whole, short, encoded, _ = values.mean(axis=1).T
+        above = values[..., -1] > np.quantile(controls, SPECIFICITY, axis=1, keepdims=True)
         rows.append(
             {
                 "Planted": f"{mm:g} mm of {name}",
                 "Called positive": f"{short.mean():.0%}",
                 "By seed": ", ".join(f"{each:.0%}" for each in short),
                 "With `--exhaustive`": f"{whole.mean():.0%}",
+                "Above 90% of the controls": f"{above.mean():.0%}",
                 "Encoded": f"{encoded.mean():.0%}",
             }
         )

@@ -73,8 +73,8 @@ def test_patches_that_lie_apart_are_not_each_a_piece():
     assert len(pieces_of(np.indices((40, 40)).prod(axis=0) % 2 == 1)) == 1
 
 
-@pytest.mark.parametrize(("logit", "label"), [(7, "tumor"), (1, "normal")])
-def test_a_clearly_positive_piece_of_a_negative_slide_needs_review(scorer, logit, label):
+@pytest.mark.parametrize(("logit", "is_clear"), [(1.5, True), (1.3, False)])
+def test_a_clearly_positive_piece_of_a_negative_slide_needs_review(scorer, logit, is_clear):
     rules = scorer.bundle.manifest.model_copy(
         update={"peaks": None, "calibration": Calibration(bias=[0, 0], threshold=0.5)}
     )
@@ -88,5 +88,6 @@ def test_a_clearly_positive_piece_of_a_negative_slide_needs_review(scorer, logit
         )
 
     pieces = judge_pieces(rules, layout, slide, run)
-    assert [piece.label for piece in pieces] == [label, "normal", "normal", "normal"]
-    assert bool(piece_doubts(rules, slide, pieces)) == (label == "tumor")
+    assert [piece.label for piece in pieces] == ["tumor", "normal", "normal", "normal"]
+    assert pieces[0].probabilities["tumor"] == pytest.approx(1 / (1 + np.exp(-logit)))
+    assert ["(P1)" in reason for reason in piece_doubts(rules, slide, pieces)] == [True] * is_clear

@@ -10,15 +10,12 @@ from mil_engine.backends.base import RunRows
 from mil_engine.core.arrays import Ints
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.rules import Rules
-from mil_engine.scoring.cases import CHANCE_POWER
 from mil_engine.scoring.judge import measure
 from mil_engine.scoring.regions import Region, extent
 from mil_engine.scoring.result import Piece
 
 # Dust, and lacy bits of fat, count for the slide alone. A piece is either solid or large.
 FEWEST_INNER, FEWEST_THIN = 4, 64  # patches with tissue all around them, and patches of any kind
-
-Probabilities = NDArray[np.float64]
 
 
 def find_pieces(layout: Layout) -> list[Ints]:
@@ -33,12 +30,6 @@ def find_pieces(layout: Layout) -> list[Ints]:
     ]
 
 
-def _among(count: int, piece: Probabilities) -> Probabilities:
-    """Of many normal pieces some score high by chance, as a case's slides do."""
-    odds = np.r_[piece[0], piece[1:] / count**CHANCE_POWER]
-    return np.asarray(odds / odds.sum())
-
-
 def judge_pieces(
     rules: Rules,
     layout: Layout | None,
@@ -49,15 +40,13 @@ def judge_pieces(
     """`logits` are the slide's, and `run` judges some of its patches. `regions` measure a label, if any do."""
     if not layout:
         return []
-    task, found, pieces, slide = rules.task, find_pieces(layout), [], rules.calibration.probabilities(logits)
-    for rows in found:
+    task, pieces, slide = rules.task, [], rules.calibration.probabilities(logits)
+    for rows in find_pieces(layout):
         probabilities = slide
         if len(rows) < len(layout.coords):
             probabilities = rules.calibration.probabilities(
                 measure(rules, run(rows), layout.of_rows(rows), None).logits
             )
-        if task.has_negative and not rules.calibration.decide(slide):
-            probabilities = _among(len(found), probabilities)
         label, coords = task.classes[rules.calibration.decide(probabilities)], layout.coords[rows]
         sizes: dict[str, float] = {}
         if (measured := regions(label)) is not None:
@@ -77,11 +66,17 @@ def judge_pieces(
 
 
 def piece_doubts(rules: Rules, logits: NDArray[Any], pieces: Sequence[Piece]) -> list[str]:
-    """Much normal tissue can hide a positive piece from the answer for the whole slide."""
-    negative = rules.task.classes[0]
-    is_cleared = rules.task.has_negative and not rules.calibration.decide(rules.calibration.probabilities(logits))
-    is_hidden = is_cleared and any(piece.label != negative for piece in pieces)
-    return [f"a piece of it is positive on its own, though the slide as a whole is {negative}"] * is_hidden
+    """Much normal tissue can hide a positive piece. But among n normal pieces, one has n times the odds by chance."""
+    calibration = rules.calibration
+    if not rules.task.has_negative or calibration.decide(calibration.probabilities(logits)):
+        return []
+    clear = []
+    for number, piece in enumerate(pieces, 1):
+        negative, *positive = piece.probabilities.values()
+        odds = np.r_[negative * len(pieces), positive]
+        if calibration.decide(odds / odds.sum()):
+            clear.append(f"P{number}")
+    return [f"the slide as a whole is negative, but not each piece of it ({', '.join(clear)})"] * bool(clear)
 
 
 def area_note(area_mm2: float | None, pieces: Sequence[Piece]) -> str:

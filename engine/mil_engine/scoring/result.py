@@ -142,7 +142,8 @@ class Result(Record):
             )
         if not self.pieces_positive and self.label != self.negative_class:
             return f"none of {len(self.pieces)} pieces positive on its own"
-        return f"{self.pieces_positive} of {len(self.pieces)} pieces positive"
+        alone = " alone, though the slide is not" if self.pieces_positive and self.label == self.negative_class else ""
+        return f"{self.pieces_positive} of {len(self.pieces)} pieces positive{alone}"
 
     def promises_less_than(self, other: "Result") -> bool:
         return (self.promise_mm or 0) > (other.promise_mm or 0)

@@ -4,7 +4,7 @@ const scene = JSON.parse(byId("scene").textContent);
 const canvas = byId("picture"), map = byId("map"), controls = [...document.querySelectorAll("#controls input")];
 const bounds = tiles ? [0, 0, tiles.width, tiles.height] : scene.box;
 const camera = new Camera(canvas, bounds, redraw);
-const MAP_PX = 170, BAR_PX = 150, OUTLINE = "#00e05a", POSITIVE = "#ff8a80";
+const MAP_PX = 170, BAR_PX = 150, OUTLINE = "#00e05a", POSITIVE = "#ff4d4d";
 let chosen = -1, frame = 0, remembering = 0;
 
 function loaded(picture) {
@@ -87,8 +87,8 @@ function drawFindings(pen) {
   if (byId("show-scores").checked) pen.image(scores, { alpha: Math.min(1, byId("opacity").value * strength), smooth: scores.step * camera.scale < 1 });
   if (!byId("show-outlines").checked) return;
   pieces.forEach(({ button, box }, index) => {
-    const colour = "positive" in button.dataset ? POSITIVE : "#fff";
-    pen.outline([ringOf(box)], colour, 1, [4, 6]);
+    const isPositive = "positive" in button.dataset, colour = isPositive ? POSITIVE : "#fff";
+    pen.outline([ringOf(box)], colour, isPositive ? 3 : 1, [8, 8]);
     pen.tag(`P${index + 1}`, box, colour);
   });
   scene.spots.forEach((spot, index) => {

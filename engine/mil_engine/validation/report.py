@@ -113,6 +113,8 @@ def cautions(metrics: Metrics) -> list[str]:
     if count := metrics.get("not_calibrated"):
         whose = "a fold's model, which has fewer slides," if metrics["evaluated_on"] == "out-of-fold" else "the model"
         lines.append(f"{count} slides are flagged because {whose} is not calibrated, so the flags say little here.")
+    elif metrics.get("flagged", 0) > metrics["slides"] / 2:
+        lines.append("Most slides are flagged, so the flags say little. At a new site, `--adapt` fits them to it.")
     if failed := metrics.get("not_scored"):
         lines.append(f"Not scored, and so in no figure: {len(failed)} of the slides. Each would go to a person.")
     if count := metrics.get("training_slides_left_out"):

@@ -15,7 +15,7 @@ from mil_train.training.scaling import ScaledBags
 
 MOST_TWINS = 16_384
 RIDGE = 0.3  # of the standardised features' variance: few twins do not show every direction in which patches vary
-LEAST_KEPT = 0.7  # of the differences between patch scores, where a lesion shows only in what fades
+LEAST_KEPT = 0.9  # of the differences between patch scores, where a lesion shows only in what fades
 LEAST_SD = 1e-6
 
 
