@@ -1,4 +1,4 @@
-"""Train the defaults on several cohorts, and test them on other sizes and scanners. A rerun goes on where it stopped.
+"""Train the defaults on several cohorts. A rerun goes on where it stopped.
 
 Prints the tables of docs/accuracy.md, and writes them to OUT/robust.md.
 """
@@ -19,16 +19,12 @@ OURS = ("croco", "c2aug")
 COHORTS = [("glas", 1.0), ("tcga", 1.0), ("mosaics", 1.0), ("tcga", 0.1), ("mosaics", 0.2)]
 METHODS = ("regression", "baseline", *OURS)
 ACCURACY = [(*each, method) for each in COHORTS for method in METHODS if each[1] == 1 or method != "c2aug"]
-BAGS = ("sampled", "whole")
 PARTS = {
     **{
         name: [("accuracy", name, method, share) for its, share, method in ACCURACY if its == name]
         for name, _ in COHORTS
     },
-    "lesions": [("mixed_sizes", bags) for bags in BAGS],
     "rare": [("rare_class",)],
-    "size": [("by_size", method) for method in OURS],
-    "scanner": [("by_scanner", method) for method in OURS],
     "commands": [],
 }
 
@@ -50,13 +46,13 @@ def table(title, header, rows):
 def tables(places, seeds, parts):
     trials_run = [trial for part in parts for trial in PARTS[part]]
 
-    def cell(trial, figure, spread=True):
+    def cell(trial, figure):
         if trial not in trials_run:
             return ""
         values = [stored(places, trial[0], seed, *trial[1:]).get(figure) for seed in range(seeds)]
         if None in values:
             return ""
-        return f"{np.mean(values):.3f}" + (f" ± {np.std(values, ddof=1):.3f}" if spread and seeds > 1 else "")
+        return f"{np.mean(values):.3f}" + (f" ± {np.std(values, ddof=1):.3f}" if seeds > 1 else "")
 
     for figure in ("auc", "patch_auc", "sensitivity", "specificity"):
         rows = [
@@ -65,27 +61,10 @@ def tables(places, seeds, parts):
         ]
         if rows := [row for row in rows if any(row[2:])]:
             yield table(figure, ["Cohort", "Labels", *METHODS], rows)
-    if "lesions" in parts:
-        lesions = [f"{low} to {high}" for low, high in trials.LESIONS]
-        rows = [[bags, *(cell(("mixed_sizes", bags), size) for size in lesions)] for bags in BAGS]
-        yield table(f"Mixed sizes: sensitivity at a specificity of {trials.SPECIFICITY}", ["Bags", *lesions], rows)
     if "rare" in parts:
         figures = ("auc", "sensitivity", "specificity")
         rows = [["40 to 5, croco", *(cell(("rare_class",), figure) for figure in figures)]]
         yield table("Rare class", ["Normal to tumour", *figures], rows)
-    if "size" in parts:
-        rows = [
-            [method, figure, *(cell(("by_size", method), f"{figure}, {size}", False) for size in trials.SIZES)]
-            for method in OURS
-            for figure in ("specificity", "sensitivity")
-        ]
-        yield table("Size", ["Method", "Patches", *trials.SIZES], rows)
-    for method in OURS if "scanner" in parts else ():
-        trial, figures = ("by_scanner", method), ("change", "fall", "silent", "flagged")
-        rows = [[name, *(cell(trial, f"{figure}, {name}", False) for figure in figures)] for name in places.rescans()]
-        rows.append(["as scanned", "", "", "", cell(trial, "flagged", False)])
-        header = ["Rescan", "Change in probability", "Fall in balanced accuracy", "Changed, unflagged", "Flagged"]
-        yield table(f"Scanner: {method}", header, rows)
     if "commands" in parts:
         found = stored(places, "commands")
         rows = [
@@ -98,7 +77,7 @@ def tables(places, seeds, parts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds glas/, tcga_lung/, pcam/ and scanners/")
+    parser.add_argument("--data", type=Path, required=True, help="holds glas/, tcga_lung/ and pcam/")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="these parts")

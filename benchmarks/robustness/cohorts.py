@@ -1,13 +1,10 @@
 """The slides and features of the trials. Each step is skipped once it is done."""
 
-import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-
-import numpy as np
 
 from mil_engine.cohort.sheet import Sheets, read_sheets
 from mil_engine.cohort.slides import find_task, join
@@ -17,10 +14,8 @@ from mil_train.evaluation.annotations import Annotations
 
 BIN, TOOLS = Path(sys.executable).parent, Path(__file__).parent.parent
 MOSAIC_PATCHES, GLAS_PATCHES = ("--patch-um", 96, "--patch-px", 96), ("--patch-um", 59.5, "--patch-px", 96)
-RESCANNED = 80
 MOSAICS = {
     "mosaics": ("--train", 200, "--test", 240, "--seed", 15),
-    "pools": ("--train", 0, "--test", 12, "--cells", 2000, 2000, "--lesion", 0.15, 0.15, "--seed", 1),
     "large": ("--train", 0, "--test", 1, "--cells", 22_000, 22_000, "--seed", 2),
 }
 
@@ -33,17 +28,6 @@ def command(*words, **options):
 class Places:
     data: Path
     out: Path
-
-    def rescans(self):
-        """Name to the options of `rescan.py`."""
-        usual = self.data / "scanners" / "aperio-cs2.png"
-        scanners = sorted(path for path in usual.parent.glob("*.png") if path != usual)
-        return {path.stem: ("--scanner", path, "--reference", usual) for path in scanners} | {
-            "density 0.4": ("--density", 0.4),
-            "density 1.5": ("--density", 1.5),
-            "blur 0.6 um": ("--blur-um", 0.6),
-            "magnify 2": ("--magnify", 2),
-        }
 
     def once(self, name, *words):
         if not (mark := self.out / "done" / name).exists():
@@ -64,38 +48,23 @@ class Places:
             self.extract("glas", self.data / "glas" / "slides", GLAS_PATCHES)
         pcam = self.data / "pcam"
         pools = "--train-pool", pcam / "train.tar.gz", "--test-pool", pcam / "valid.tar.gz"
-        needed = {"mosaics": {*parts} - {"glas", "tcga"}, "pools": "size" in parts, "large": "commands" in parts}
+        needed = {"mosaics": {*parts} - {"glas", "tcga"}, "large": "commands" in parts}
         for name in filter(needed.get, MOSAICS):
             tool = sys.executable, TOOLS / "mosaic.py", "cohort"
             self.once(f"draw {name}", *tool, self.out / name, "--stain-sd", 0.25, *pools, *MOSAICS[name])
             if name != "large":
                 self.extract(name, self.out / name / "slides", MOSAIC_PATCHES)
-        slides = sorted((self.out / "mosaics" / "slides").glob("test_*"))[:RESCANNED]
-        for name, options in self.rescans().items() if "scanner" in parts else ():
-            tool = sys.executable, TOOLS / "rescan.py"
-            self.once(f"rescan {name}", *tool, *slides, "--out", self.out / name, *options)
-            self.extract(name, self.out / name, MOSAIC_PATCHES)
-            shutil.rmtree(self.out / name, ignore_errors=True)
 
 
 class Cohort:
-    def __init__(self, features, labels, outlines=None, task=None):
+    def __init__(self, features, labels, outlines=None):
         rows = read_sheets(Sheets(labels))
-        self.task = task or find_task(rows, None)
+        self.task = find_task(rows, None)
         self.slides = join(rows, find_features(features), self.task)
         self.store = BagStore(self.slides, cache_gb=4)
         self.annotations = outlines and Annotations(outlines)
         self.training = [slide for slide in self.slides if slide.split != "test"]
         self.testing = [slide for slide in self.slides if slide.split == "test"]
-
-    def patches(self, slides):
-        """The features of these slides' (normal, tumour) patches."""
-        files, features, tumour = self.annotations.files(), [], []
-        for slide, bag in self.store.bags(slides):
-            features.append(bag.features)
-            tumour.append(self.annotations.positive_patches(files[slide.slide_id], bag.layout, self.task))
-        features, tumour = np.concatenate(features), np.concatenate(tumour)
-        return features[~tumour], features[tumour]
 
 
 @cache
@@ -104,5 +73,4 @@ def cohort(places, name):
         return Cohort(places.features(name), places.data / "glas" / "labels.csv")
     if name == "tcga":
         return Cohort(places.data / "tcga_lung" / "features.npz", places.data / "tcga_lung" / "labels.csv")
-    task = None if name == "mosaics" else cohort(places, "mosaics").task
-    return Cohort(places.features(name), places.out / name / "labels.csv", places.out / name / "annotations", task)
+    return Cohort(places.features(name), places.out / name / "labels.csv", places.out / name / "annotations")

@@ -1,11 +1,9 @@
 """From training slides to a calibrated ensemble."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from statistics import median
 from types import MappingProxyType
 
 import numpy as np
@@ -13,16 +11,16 @@ import torch
 
 from mil_engine.backends.base import Progress, no_progress
 from mil_engine.cohort.slides import Slide
-from mil_engine.core.arrays import Floats, Ints, Mask
+from mil_engine.core.arrays import Floats, Mask
 from mil_engine.core.errors import CohortError
 from mil_engine.core.machine import cores
 from mil_engine.core.storage import digest
 from mil_engine.inputs.features.bag import SHIFTS
 from mil_engine.inputs.source import Source
 from mil_engine.model.checked import Checked, background, log_odds
-from mil_engine.model.task import Calibration, Task
+from mil_engine.model.task import Task
 from mil_engine.scoring.judge import Measures
-from mil_engine.validation.calibrate import fit_probabilities, place_thresholds, spread, weigh_votes
+from mil_engine.validation.calibrate import place_thresholds
 from mil_engine.validation.operating import OperatingPoint
 from mil_engine.validation.predictions import Prediction, patient_numbers
 from mil_train.cohort.splits import Division, divide, why_few_held_out
@@ -31,15 +29,16 @@ from mil_train.cohort.summary import summarise
 from mil_train.config import Config
 from mil_train.methods.mixture import SharePrior
 from mil_train.network.checkpoint import Checkpoint, Description
-from mil_train.network.ensemble import Blend, Ensemble, vote_priors
+from mil_train.network.ensemble import Ensemble
 from mil_train.network.model import Network
 from mil_train.training.device import CPU, training_device
 from mil_train.training.fading import Fading
 from mil_train.training.loop import ROUNDS, History, Trainer
 from mil_train.training.peaks import SeenPeaks, fit_peaks
-from mil_train.training.regression import Regression, fit_regressions, lesion_share
+from mil_train.training.regression import fit_regressions, lesion_share
 from mil_train.training.samples import has_large_steps, pool_bytes, usable_outlines
 from mil_train.training.scaling import ScaledBags
+from mil_train.training.votes import Judged, judge_slides, new_blend, weigh
 from mil_train.training.workers import Report, run_jobs, threads, workers_for
 
 LARGE_LESION = 0.15  # above this share, a slide's one label teaches a projection as much as its patches' guessed ones
@@ -73,37 +72,6 @@ def plan(slides: Sequence[Slide], task: Task, config: Config) -> list[Division]:
     return divisions
 
 
-def _blend(bags: ScaledBags, slides: Sequence[Slide], task: Task, regressions: Sequence[Regression]) -> Blend:
-    """With the weights still to be fitted."""
-    blend = Blend(bags.store.width, task).to(bags.device).requires_grad_(False)
-    blend.cuts *= math.log(median(bags.store.moments[slide.source].count for slide in slides))
-    blend.regression.weight.copy_(torch.stack([each.weight for each in regressions]).mean(0))
-    blend.regression.bias.copy_(torch.stack([each.bias for each in regressions]).mean(0))
-    return blend
-
-
-@dataclass(frozen=True)
-class _Judged:
-    """A slide, as one member scores it."""
-
-    votes: Floats
-    """[V, classes]"""
-    patch_scores: Floats
-
-
-def _judged(
-    store: BagStore, slides: Sequence[Slide], network: Network, regression: Regression, blend: Blend | None
-) -> dict[Slide, _Judged]:
-    found = {}
-    for slide, features in store.tensors(slides, network.mean.device):
-        out = network.on_raw(features)
-        votes = network.class_logits(out)
-        if blend:
-            votes = torch.cat([blend.network_votes(network, out), regression(features.mean(0, keepdim=True))])
-        found[slide] = _Judged(votes.cpu().numpy(), network.patch_logits(out).sigmoid().cpu().numpy())
-    return found
-
-
 def _checked(known: Sequence[Moments], backgrounds: Sequence[Floats], by_share: bool, config: Config) -> Checked:
     """Size is a reason for review only where a lesion counts `by_share` alone."""
     shifts = sorted({shift for each in known for shift in each.shifts}) if config.model.damping else []
@@ -116,7 +84,7 @@ def _checked(known: Sequence[Moments], backgrounds: Sequence[Floats], by_share: 
 class _Member:
     network: Network
     history: History
-    judged: dict[Slide, _Judged]
+    judged: dict[Slide, Judged]
 
 
 class _Preparation:
@@ -138,7 +106,9 @@ class _Preparation:
             encoder = "separate" if self.share.usual > LARGE_LESION or task.has_grades else "led"
             config = config.model_copy(update={"model": config.model.model_copy(update={"encoder": encoder})})
         self.config = config
-        self.blend = _blend(bags, first.labelled, task, self.regressions) if config.model.patch_vote == "auto" else None
+        self.blend = (
+            new_blend(bags, first.labelled, task, self.regressions) if config.model.patch_vote == "auto" else None
+        )
         self.held_out = _holds_out(self.divisions, task)
 
     def member(self, index: int, outlines: Mapping[Source, Mask], states: Path | None, progress: Report) -> _Member:
@@ -153,7 +123,7 @@ class _Preparation:
             self.fading.take_out_of(network)
         # With too few patients to hold out each class, the training slides at least place the threshold between them.
         those = division.validation if self.held_out else division.labelled
-        judged = _judged(self.bags.store, those, network, self.regressions[index], self.blend)
+        judged = judge_slides(self.bags.store, those, network, self.regressions[index], self.blend)
         return _Member(network.cpu(), trainer.history, judged)
 
 
@@ -200,28 +170,12 @@ def fit(
     return fit_each(store, [slides], task, config, states, progress, outlines=outlines, device=device)[0]
 
 
-def _weighed(
-    votes: Floats, labels: Ints, task: Task, blend: Blend | None
-) -> tuple[Floats, Calibration, dict[str, float]]:
-    """The slides' logits, their calibration, and each vote's influence. A `blend` is fitted to need no calibration."""
-    if not blend:
-        return votes[:, 0], fit_probabilities(votes[:, 0], labels, task), {}
-    priors = vote_priors(task)
-    weights = weigh_votes(votes, list(priors.values()), labels, task)
-    fitted = fit_probabilities((weights * votes).sum(1), labels, task)
-    blend.weights.copy_(torch.from_numpy(fitted.scale * weights))
-    blend.bias.copy_(torch.tensor(fitted.bias))
-    logits, reach = fitted.scale * (weights * votes).sum(1) + fitted.bias, spread(weights * votes)
-    calibration = fitted.model_copy(update={"scale": 1.0, "bias": [0.0] * len(task.classes)})
-    return logits.astype(np.float32), calibration, dict(zip(priors, (reach / reach.sum()).tolist(), strict=True))
-
-
 def _assembled(prepared: _Preparation, trained: Sequence[_Member]) -> Fitted:
     """The members as one model, with its votes weighed and calibrated on the slides that they judged."""
     store, slides, task, config = prepared.bags.store, prepared.slides, prepared.task, prepared.config
     summary, blend, held_out, first = prepared.summary, prepared.blend, prepared.held_out, prepared.divisions[0]
     members, histories = [each.network for each in trained], [each.history for each in trained]
-    judged: dict[Slide, list[_Judged]] = {}
+    judged: dict[Slide, list[Judged]] = {}
     for slide, found in (pair for each in trained for pair in each.judged.items()):
         judged.setdefault(slide, []).append(found)
 
@@ -229,7 +183,7 @@ def _assembled(prepared: _Preparation, trained: Sequence[_Member]) -> Fitted:
     votes = np.array([np.mean([each.votes for each in found], axis=0) for found in judged.values()])
     scores = [np.mean([each.patch_scores for each in found], axis=0) for found in judged.values()]
     peaks, backgrounds = None, list(map(background, scores))
-    logits, calibration, influence = _weighed(votes, labels, task, blend)
+    logits, calibration, influence = weigh(votes, labels, task, blend)
     if blend and task.has_negative:
         # A layout of its own lets go of the neighbours, which take far more memory than the coordinates.
         layouts = (each.layout and replace(each.layout) for each in known)
