@@ -445,8 +445,8 @@ def test_the_pages_work_behind_the_token(lab, tmp_path, page):
         assert drawn(page).std() > 20 and page.is_hidden("#viewer-note")
 
 
-def test_a_click_on_a_piece_shows_it_in_the_viewer_and_in_the_report(station, page):
-    write_pieces(station.slides / "cores.svs", [3])
+def test_a_click_on_a_piece_shows_it_in_the_viewer_and_in_the_report(station, page, tmp_path_factory):
+    station.drop(write_pieces(tmp_path_factory.mktemp("pieces") / "cores.svs", [3]), "cores.svs")
     result = wait_for(lambda: Result.stored(station.out / "cores"))
     for address in (f"{station.address}/slides/cores/view", (station.out / "cores" / "report.html").as_uri()):
         page.goto(address)

@@ -239,9 +239,15 @@ def test_a_lesion_that_fades_is_judged_by_what_lasts_and_is_never_erased(tmp_pat
     monkeypatch.setattr(fitting.Fading, "take_out_of", lambda *_: None)
     plain = trained(tmp_path, bags, labels, twins=twins)
 
-    def fall(model):
-        before, after = (model.ensemble(torch.from_numpy(each))[1].logit().mean() for each in (lesion, faded(lesion)))
-        return before - after
+    normal = draw(0)
 
-    assert fall(steady) < (0.6 if has_other_sign else 1) * fall(plain)
-    assert np.mean([(positive(steady, draw(label)) > 0.5) == label for label in labels]) > 0.9
+    def contrast(model, high, low):
+        return (
+            model.ensemble(torch.from_numpy(high))[1].logit().mean()
+            - model.ensemble(torch.from_numpy(low))[1].logit().mean()
+        )
+
+    assert contrast(steady, lesion, normal) > 0.4 * contrast(plain, lesion, normal)
+    assert contrast(steady, lesion, faded(lesion)) < (0.6 if has_other_sign else 1) * contrast(
+        plain, lesion, faded(lesion)
+    )
