@@ -157,3 +157,8 @@ def test_a_peak_keeps_a_sure_grade_and_leaves_a_sure_negative_sure():
     graded = scale.added(np.float32([0, 5, 2]), Peak(np.float32([5, 10]), 100))
     assert graded[1] - graded[2] == pytest.approx(3, abs=0.05)
     assert scale.added(np.float32([0, -20]), Peak(np.float32([-3]), 100))[1] < np.log(0.005)
+
+
+def test_a_tiny_slide_goes_by_its_share_alone():
+    scale, logits = PeakScale(usual=-3, rise=0, rare=3, lesion=0, even_at=0.5), np.float32([0, -2])
+    assert [scale.added(logits, Peak(np.float32([3]), places))[1] > 0 for places in (89, 90)] == [False, True]

@@ -15,6 +15,7 @@ from mil_engine.core.neighbours import STEPS, Neighbours
 from mil_engine.core.records import Record
 
 GROUP = len(STEPS)
+FEWEST_PLACES = 10 * GROUP  # in a smaller slide a group is a large share, and its peak adds only false alarms
 SLOPE, BEND = 3.0, 3.0  # a normal slide's usual peak has a logit of -6, and a mark is passed gently
 
 
@@ -68,6 +69,8 @@ class PeakScale(Record):
 
         The positive classes divide the peak's odds by their own logits and, where those see no lesion, by its heights.
         """
+        if peak.places < FEWEST_PLACES:
+            return logits
         claims = logits[1:] + np.exp(logits[0] - np.logaddexp.reduce(logits)) * peak.heights
         positive = np.logaddexp(logits[1:], logits[0] + self.logit(peak) + claims - np.logaddexp.reduce(claims))
         return np.asarray(np.r_[logits[0], positive], np.float32)
