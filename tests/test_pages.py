@@ -452,7 +452,7 @@ def test_a_click_on_a_piece_shows_it_in_the_viewer_and_in_the_report(station, pa
         page.goto(address)
         assert page.inner_text("#pieces-answer") == "1 of 4 pieces positive"
         assert page.locator("#pieces button").count() == 4
-        page.locator("#pieces button", has_text="Positive: tumor").click()
+        page.locator("#pieces button:has(.label.positive)").click()
         drawn(page)
         x, y, width, height = next(piece.box for piece in result.pieces if piece.label == "tumor")
         assert page.evaluate("() => [camera.x, camera.y]") == pytest.approx([x + width / 2, y + height / 2], abs=1)
