@@ -118,7 +118,9 @@ class Model:
         own = self.bundle.hash if backend.precision == "int8" else None  # each export calibrates its own
         return reading.remembering(backend.encoder, self.bundle.recipe, (backend.name, backend.precision, own))
 
-    def _shortened(self, section: Section, encoder: Encoder, seconds: Seconds, progress: Progress) -> Shortened:
+    def _shortened(
+        self, section: Section, layout: Layout, encoder: Encoder, seconds: Seconds, progress: Progress
+    ) -> Shortened:
         """Its progress counts the patches that were chosen so far. Raises `DamageMetError`."""
         patches, before = section.patches, 0
 
@@ -134,7 +136,7 @@ class Model:
 
         if section.tissue.met_damage:
             raise DamageMetError
-        slide = Unencoded(section.layout(), section.tissue.appearance, section.stain_depth, section.doubts)
+        slide = Unencoded(layout, section.tissue.appearance, section.stain_depth, section.doubts)
         with seconds.stage("heads"):
             return Shortcut(slide, encode, self.backend.heads, self.bundle.manifest, self._lesion_mm).run()
 
@@ -143,12 +145,13 @@ class Model:
         encoder, promise = self._encoder(reading), Promise(whole_because="it is small" if self._lesion_mm else "")
         progress(0, len(section.patches))
         if self._lesion_mm and len(section.patches) >= FEWEST_PATCHES:
+            layout = section.layout()
             try:
-                short = self._shortened(section, encoder, seconds, progress)
+                short = self._shortened(section, layout, encoder, seconds, progress)
             except DamageMetError:
                 promise = Promise(whole_because="it has damaged tiles")
             else:
-                evidence = Evidence(task, short.shown, section.layout(), section, short.exact, self.bundle.card)
+                evidence = Evidence(task, short.shown, layout, section, short.exact, self.bundle.card)
                 return Findings(evidence, short.measures, short.parts, 0, section.doubts, short.promise)
         with seconds.stage("encode"):
             encoded = encode_section(section, encoder, reading.options, progress)

@@ -10,7 +10,7 @@ from mil_engine.backends.base import RunRows
 from mil_engine.core.arrays import Ints
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.rules import Rules
-from mil_engine.scoring.judge import measure
+from mil_engine.scoring.judge import require_finite, slide_logits
 from mil_engine.scoring.regions import Region, extent
 from mil_engine.scoring.result import Piece
 
@@ -44,9 +44,9 @@ def judge_pieces(
     for rows in find_pieces(layout):
         probabilities = slide
         if len(rows) < len(layout.coords):
-            probabilities = rules.calibration.probabilities(
-                measure(rules, run(rows), layout.of_rows(rows), None).logits
-            )
+            heads = run(rows)
+            require_finite(*vars(heads).values())
+            probabilities = rules.calibration.probabilities(slide_logits(rules, heads, layout.of_rows(rows)))
         label, coords = task.classes[rules.calibration.decide(probabilities)], layout.coords[rows]
         sizes: dict[str, float] = {}
         if (measured := regions(label)) is not None:
