@@ -11,11 +11,15 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pydicom
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from mil_engine import Scorer
-from mil_engine.inputs.discover import find_slides
+from mil_engine.inputs.discover import find_slides, source_of
+from mil_engine.records.ledger import Ledger
+from mil_engine.records.scan import Scan
+from mil_engine.scoring.reading import Reading
 from synthetic import draw_tissue, write_svs
 
 INFER = Path(sys.executable).with_name("mil-infer")
@@ -37,15 +41,21 @@ def seconds_to_stop(process, number):
 
 
 def restarted_watcher(model, folder, count):
-    """The old slides are links to one file, with copies of its result."""
+    """The old slides are tiny, and were scored and indexed before."""
     (inbox := folder / "inbox").mkdir()
-    slide, out = write_svs(folder / "old.svs", draw_tissue(0, 768, 576)), folder / "out"
+    out, pixels = folder / "out", draw_tissue(0, 768, 576)
     with Scorer(model) as scorer:
-        result = scorer.score(slide)
-    for name in map("s{}".format, range(count)):
-        (inbox / f"{name}.svs").hardlink_to(slide)
-        (out / name).mkdir(parents=True)
-        (out / name / "result.json").write_text(result.model_copy(update={"slide_id": name}).model_dump_json())
+        result, (scoring,) = scorer.score(write_svs(folder / "old.svs", pixels)), scorer.models
+        for number in range(count):
+            small = np.random.default_rng(number).integers(256, size=(16, 16, 3), dtype=np.uint8)
+            path = write_svs(inbox / f"s{number}.svs", small, downsamples=(1,), tile=16)
+            reading = Reading(source_of(path), scorer.options)
+            known = scoring.blank(reading).model_dump(include={"slide_id", "source", "input_hash", "content_hash"})
+            (out / path.stem).mkdir(parents=True)
+            (out / path.stem / "result.json").write_text(result.model_copy(update=known).model_dump_json())
+            scan = Scan(content=reading.place.content, places=[reading.place])
+            (out / path.stem / "scan.json").write_text(scan.model_dump_json())
+    Ledger(out).index.sweep()
     write_svs(inbox / "waiting.svs", draw_tissue(1, 768, 576))
     with subprocess.Popen([INFER, inbox, "--watch", "--model", model, "--out", out], **QUIET) as watcher:
         waiting = seconds_until(out / "waiting" / "result.json")

@@ -1,6 +1,6 @@
 """How fast `mil-serve` gives tiles and the worklist, with many results, while it scores a large slide.
 
-python benchmarks/serving.py large.svs --model model.mil
+python benchmarks/serving.py viewed.svs large.svs --model model.mil
 """
 
 import argparse
@@ -19,34 +19,11 @@ from pathlib import Path
 import httpx2
 import numpy as np
 
+from many_results import fill
 from mil_engine import Result, Scorer
-from mil_engine.service.reviews import add_review
 
 AT_ONCE = 4  # as the viewer asks
 QUERIES = ("", "show=positive", "show=unreviewed", "q=s12", "since=2000-01-01&offset=5000")
-
-
-def fill(out, result, count):
-    """Copies of one result: four to a case, a fifth positive, and half reviewed."""
-    first, other = list(result.probabilities)[:2]
-    for number in range(count):
-        name, chance = f"s{number}", random.uniform(0.5, 1) if number % 5 == 0 else random.uniform(0, 0.5)
-        copy = result.model_copy(
-            update={
-                "slide_id": name,
-                "source": f"/archive/case{number // 4}/{name}.svs",
-                "content_hash": f"content of {name}",
-                "label": other if chance >= 0.5 else first,
-                "probabilities": dict.fromkeys(result.probabilities, 0.0) | {first: 1 - chance, other: chance},
-            }
-        )
-        (out / name).mkdir()
-        (out / name / "result.json").write_text(copy.model_dump_json())
-        if number == 0:
-            add_review(out, copy, first, "a note", "a reviewer")
-        elif number % 2:
-            review = (out / "s0" / "review.json").read_text().replace("content of s0", copy.content_hash)
-            (out / name / "review.json").write_text(review)
 
 
 def seconds_of(client, path):
@@ -79,9 +56,9 @@ def measure(client, name, places, seconds):
 
 def run(slide, model, folder, given):
     (scans := folder / "scans").mkdir(exist_ok=True)
-    for name in ("viewed", "busy"):
-        if not (path := scans / f"{name}{slide.suffix}").exists():
-            shutil.copyfile(slide, path)
+    for name, source in (("viewed", slide), ("busy", given.busy)):
+        if not (path := scans / f"{name}{source.suffix}").exists():
+            shutil.copyfile(source, path)
     with Scorer(model) as scorer:
         result = scorer.score(scans / f"viewed{slide.suffix}", out := folder / "out")
     if not Result.stored(out / "s0"):
@@ -97,7 +74,7 @@ def run(slide, model, folder, given):
                 time.sleep(0.2)
             print(f"{given.results:,} results were read {time.perf_counter() - start:.1f} s after the start")
             client.get("/results.csv")
-            client.post("/slides", json={"slide": f"busy{slide.suffix}"}).raise_for_status()
+            client.post("/slides", json={"slide": f"busy{given.busy.suffix}"}).raise_for_status()
             measured = measure(client, "viewed", list(result.patch_map.coords), given.seconds)
             if client.get("/slides/busy").json()["status"] != "running":
                 sys.exit("the scoring ended too soon; take a larger slide, or fewer --seconds")
@@ -111,7 +88,8 @@ def run(slide, model, folder, given):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("slide", type=Path, help="one file, which takes longer than --seconds to encode whole")
+    parser.add_argument("slide", type=Path, help="one file, which is looked at")
+    parser.add_argument("busy", type=Path, help="another, which takes longer than --seconds to encode whole")
     parser.add_argument("--model", type=Path, required=True)
     parser.add_argument("--results", type=int, default=20_000)
     parser.add_argument("--cases", action="store_true", help="group them by case")

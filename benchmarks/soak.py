@@ -1,4 +1,6 @@
-"""Drop drawn slides into a watched folder, with two watchers, slow writers, reused names, broken files and kills.
+"""Drop drawn slides into a watched folder, with slow writers, reused names, broken files, reviews and kills.
+
+A service and a watching command share the folders.
 
 python benchmarks/soak.py --model demo/model.mil
 """
@@ -8,17 +10,21 @@ import csv
 import json
 import random
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
+
+import httpx2
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 from mil_engine import Scorer
 from mil_engine.model.bundle import Bundle
-from mil_engine.outputs.table import ResultsTable
+from mil_engine.records.entry import Entry
 from synthetic import draw_tissue, random_lesion, write_svs
 
 SETTLE_S = 0.3
@@ -39,6 +45,11 @@ def drop(content, path, rng):
         file.write(content[cut:])
 
 
+def read_table(path):
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
 def resident_mb(process):
     return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmRSS:")[2].split()[0]) // 1024
 
@@ -53,10 +64,34 @@ def run(model, folder, slides, kills, seed):
     rng, inbox, out = random.Random(seed), folder / "inbox", folder / "results"
     inbox.mkdir()
     recipe = Bundle.open(model).recipe
-    command = [Path(sys.executable).with_name("mil-infer"), inbox, "--watch", "--model", model, "--out", out]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    commands = ["mil-serve", "--slides", inbox, "--port", port], ["mil-infer", inbox]
+    options = "--watch", "--model", model, "--out", out, "--settle", SETTLE_S, "--case-pattern", r"s\d|scan"
+    confirmed = {}
 
-    def start():
-        return subprocess.Popen([*command, "--settle", str(SETTLE_S)], stdout=subprocess.DEVNULL, stderr=log)
+    def start(which):
+        name, *given = commands[which]
+        command = [Path(sys.executable).with_name(name), *map(str, (*given, *options))]
+        return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=log)
+
+    def results():
+        found = []
+        for folder in out.glob("[!.]*/"):
+            if (entry := Entry.read(folder)) and entry.result:
+                found.append(entry.result)
+        return found
+
+    def correct_one():
+        """Whatever the service has confirmed must stand at the end."""
+        known = {each.content_hash for each in alone if each.label} - confirmed.keys()
+        with suppress(httpx2.TransportError, StopIteration):
+            result = next(each for each in results() if each.content_hash in known)
+            label = next(name for name in result.probabilities if name != result.label)
+            confirmed[result.content_hash] = {label, result.label}  # a kill may come between the disk and the answer
+            address = f"http://127.0.0.1:{port}/slides/{result.slide_id}/reviews"
+            httpx2.post(address, json={"label": label}, trust_env=False, timeout=60).raise_for_status()
+            confirmed[result.content_hash] = {label}
 
     # The kills fall in the first half, so that one process lives long enough to show its memory.
     kill_at, memory, alone = set(rng.sample(range(slides // 2), kills)), [], []
@@ -66,11 +101,11 @@ def run(model, folder, slides, kills, seed):
 
     def await_results():
         deadline = time.monotonic() + 60 + slides
-        while time.monotonic() < deadline and outcomes(alone) - outcomes(table.results()):
+        while time.monotonic() < deadline and outcomes(alone) - outcomes(results()):
             time.sleep(0.2)
 
     with (folder / "log.txt").open("w") as log, Scorer(model) as scorer:
-        watchers, table = [start(), start()], ResultsTable(out)
+        watchers = [start(0), start(1)]
         try:
             for index in range(slides):
                 picture = draw_tissue(index, *SIZE, random_lesion(index, *SIZE) if index % 2 else None)
@@ -81,30 +116,37 @@ def run(model, folder, slides, kills, seed):
                     await_results()  # a scanner that overwrites a slide before it is read has lost it itself
                 drop(content, path := inbox / ("scan.svs" if is_reused else f"s{index}.svs"), rng)
                 alone.append(scorer.score(path))
+                if index % 3 == 0:
+                    correct_one()
                 if index in kill_at:
                     time.sleep(rng.uniform(0.5, 2))
-                    (killed := watchers.pop(rng.randrange(2))).kill()
-                    killed.wait()
-                    watchers.append(start())
+                    watchers[which := rng.randrange(2)].kill()
+                    watchers[which].wait()
+                    watchers[which] = start(which)
                 elif index >= 0.6 * slides:
                     memory.append(resident_mb(watchers[0]))
             await_results()
             while not all(map(is_listening, watchers)):
                 time.sleep(0.2)
             memory.append(resident_mb(watchers[0]))
+            correct_one()
         finally:
             for watcher in watchers:
                 watcher.terminate()
             statuses = [watcher.wait() for watcher in watchers]
 
-    with (out / "results.csv").open(newline="", encoding="utf-8-sig") as file:
-        rows = list(csv.DictReader(file))
-    stored, bad = table.results(), [each for each in alone if each.status != "ok"]
+    rows, cases = (read_table(out / name) for name in ("results.csv", "cases.csv"))
+    stored, bad = results(), [each for each in alone if each.status != "ok"]
     faults = [f"exit status {status}" for status in statuses if status]
     faults += ["a traceback"] * ("Traceback" in (folder / "log.txt").read_text())
     faults += [f"{len(bad)} slides failed"] * (len(bad) != len(range(7, slides, 10)))
     if sorted((row["slide_id"], row["status"]) for row in rows) != sorted((r.slide_id, r.status) for r in stored):
         faults.append("results.csv does not hold one right row for each slide")
+    labels = {row["slide_id"]: row["label"] or None for row in rows}
+    wrong = (each for each in stored if labels.get(each.slide_id) not in confirmed.get(each.content_hash, {each.label}))
+    faults += [f"{each.slide_id} has the wrong label in results.csv" for each in wrong]
+    if sorted(name for case in cases for name in case["slide_ids"].split("; ")) != sorted(labels):
+        faults.append("cases.csv does not hold each slide once")
     faults += [f"{each[0]} lacks the result of scoring it alone" for each in outcomes(alone) - outcomes(stored)]
     faults += [f"{each[0]} has a result too many" for each in outcomes(stored) - outcomes(alone)]
     faults += [
@@ -117,6 +159,7 @@ def run(model, folder, slides, kills, seed):
         "good": slides - len(bad),
         "bad": len(bad),
         "kills": kills,
+        "reviews": sum(len(each) == 1 for each in confirmed.values()),
         "faults": faults,
         "resident_mb": memory[:: max(1, len(memory) // 8)],
     }

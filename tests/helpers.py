@@ -11,11 +11,16 @@ import numpy as np
 import tifffile
 from click.testing import CliRunner
 
+from mil_engine.cohort.grouping import Grouping
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.model.bundle import Bundle, write_manifest
 from mil_engine.model.recipe import Recipe
 from mil_engine.patching.reader import read_batches
+from mil_engine.records.cases import judge_case
+from mil_engine.records.entry import Entry
+from mil_engine.records.rule import CaseRule
+from mil_engine.records.scan import Scan
 from mil_engine.scoring.pipeline import open_section
 from mil_engine.validation.calibrate import fit_probabilities, place_thresholds
 
@@ -55,6 +60,11 @@ def edited_bundle(lab, folder, **changes):
     shutil.copytree(lab.bundle, folder, copy_function=lambda source, target: Path(target).hardlink_to(source))
     write_manifest(folder, Bundle.open(folder).manifest.model_copy(update=changes))
     return folder
+
+
+def case_of(results, missing, task, order=()):
+    entries = [Entry(slide_id=str(number), scan=Scan(), result=result) for number, result in enumerate(results)]
+    return judge_case("c", entries, missing, CaseRule(grouping=Grouping(), task=task, class_order=list(order)))
 
 
 def read_csv(path):

@@ -1,5 +1,7 @@
 """A service in this process, on a port of its own, for the tests of the review station."""
 
+import csv
+import io
 import shutil
 import socket
 import threading
@@ -11,7 +13,7 @@ import httpx2
 import uvicorn
 
 from helpers import wait_for
-from mil_engine import Scorer
+from mil_engine import Result, Scorer
 from mil_engine.outputs.folder import Output
 from mil_engine.service.app import Access, create_app
 from mil_engine.service.jobs import Jobs
@@ -33,6 +35,20 @@ class Station:
         self.watcher.poll()
         wait_for(lambda: not self.jobs.unfinished())
 
+    def review(self, slide_id, label=None, **more):
+        return self.client.post(f"/slides/{slide_id}/reviews", json={"label": label, **more})
+
+    def results(self):
+        """The newest first."""
+        return [Result.model_validate(job["result"]) for job in self.client.get("/slides").json()]
+
+    def table(self, name):
+        """By its first column."""
+        rows = csv.DictReader(
+            io.StringIO(self.client.get(f"/{name}.csv").raise_for_status().content.decode("utf-8-sig"))
+        )
+        return {next(iter(row.values())): row for row in rows}
+
     def drop(self, slide, name):
         (self.slides / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(slide, self.slides / name)
@@ -44,7 +60,7 @@ def serving(bundle, folder, token=None):
     (slides := folder / "slides").mkdir(exist_ok=True)
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        closing(Jobs(Scorer(bundle), Output(folder / "out"), 64, lambda _: None)) as jobs,
+        closing(Jobs(Scorer(bundle), Output(folder / "out", is_watched=True), 64, lambda _: None, slides)) as jobs,
     ):
         app = create_app(jobs, slides, Metrics(), Access(token), is_watched=True)
         server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))

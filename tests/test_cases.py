@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from helpers import cli, read_csv
+from helpers import case_of, cli, read_csv
 from mil_engine.model.task import Task
-from mil_engine.scoring.cases import case_probabilities, judge_case
+from mil_engine.scoring.cases import case_probabilities
 from mil_engine.scoring.result import Result
 
 BINARY = Task(classes=["normal", "tumor"], has_negative=True)
@@ -77,11 +77,11 @@ def test_a_users_own_cases_csv_is_kept_and_a_bad_rule_is_named(lab, scans):
 
 def test_a_weak_positive_among_many_slides_gives_no_label():
     normals = [result(str(n), 0.05) for n in range(12)]
-    weak = judge_case("c", [*normals, result("a", 0.05), result("b", 0.7)], [], BINARY)
+    weak = case_of([*normals, result("a", 0.05), result("b", 0.7)], [], BINARY)
     assert (weak.label, weak.answer) == (None, "1 of 14 slides positive") and "chance" in weak.reasons[0]
-    clear = judge_case("c", [*normals, result("a", 0.97), result("b", 0.98)], [], BINARY)
+    clear = case_of([*normals, result("a", 0.97), result("b", 0.98)], [], BINARY)
     assert (clear.label, clear.answer, clear.reasons) == ("tumor", "2 of 14 slides positive", [])
-    assert judge_case("c", [result("b", 0.7)], ["lost"], BINARY).label == "tumor"
+    assert case_of([result("b", 0.7)], ["lost"], BINARY).label == "tumor"
 
 
 @pytest.mark.parametrize("separation", [1, 2, 3, 4])
@@ -127,5 +127,5 @@ def test_a_blank_case_is_refused_and_leaves_no_stale_answers(lab, scans):
     sheet.write_text("case_id,slide_id\nP1,P1_a\n,P1_b\n")
     given = scans / "P1", "--model", lab.bundle, "--out", scans.parent / "out"
     assert "row 3: P1_b has no case" in cli("mil-infer", *given, "--case-sheet", sheet, status=1).stderr
-    assert "row 3: P1_b has no case" in cli("mil-infer", *given).stderr
+    assert "row 3: P1_b has no case" in cli("mil-infer", *given, status=1).stderr
     assert not (scans.parent / "out" / "cases.csv").exists()

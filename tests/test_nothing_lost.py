@@ -34,8 +34,12 @@ def table(out):
     return {row["slide_id"]: (row["label"], row["source"]) for row in read_csv(out / "results.csv")}
 
 
+def is_stored(path):
+    return path.is_file() and path.name != "changes"
+
+
 def files(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if is_stored(path)}
 
 
 @pytest.mark.parametrize("together", [False, True])
@@ -81,7 +85,7 @@ def test_another_model_sets_the_first_ones_outputs_aside(lab, scorer, tmp_path):
     eager = edited_bundle(lab, tmp_path / "eager.mil", calibration=Calibration(bias=[0, 0], threshold=1e-12))
     cli("mil-infer", lab.slide(12), "--model", eager, "--out", tmp_path / "out")
     (kept,) = (tmp_path / "out" / "slide_12" / "earlier").iterdir()
-    assert files(kept) == before
+    assert files(kept) == {path: content for path, content in before.items() if path.name != "scan.json"}
     assert table(tmp_path / "out")["slide_12"][0] == "tumor"
 
 
@@ -95,7 +99,7 @@ def test_two_processes_share_one_folder(lab, tmp_path):
     assert [process.wait() for process in running] == [0, 0]
     rows = table(tmp_path / "out")
     assert sorted(source for _, source in rows.values()) == sorted(map(str, [*tmp_path.glob("?/*.svs"), lab.slide(12)]))
-    assert {len(list((tmp_path / "out" / name).iterdir())) for name in rows} == {6}
+    assert {len(list((tmp_path / "out" / name).iterdir())) for name in rows} == {8}
 
 
 def test_a_users_own_files_are_not_written_over(lab, scorer, tmp_path):
@@ -121,7 +125,8 @@ def test_a_table_held_open_is_reported_and_costs_no_result(lab, tmp_path, monkey
         return replace(self, target)
 
     monkeypatch.setattr(Path, "replace", held)
-    assert "Cannot write" in cli("mil-infer", lab.slide(12), "--model", lab.bundle, "--out", tmp_path).stderr
+    said = cli("mil-infer", lab.slide(12), "--model", lab.bundle, "--out", tmp_path, status=1).stderr
+    assert "results.csv is not up to date (in use)" in said
     assert Result.stored(tmp_path / "slide_12").label == "normal"
 
 

@@ -20,8 +20,8 @@ from mil_engine.inputs.discover import source_of
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.model.task import Calibration
 from mil_engine.outputs.folder import Output
+from mil_engine.records import legacy
 from mil_engine.scorer import group_cases
-from mil_engine.scoring.reading import Reading
 from station import serving
 from synthetic import GLASS, Lesion, draw_tissue, write_pieces, write_svs
 
@@ -245,7 +245,9 @@ def test_a_review_keeps_its_meaning_when_another_model_gives_another_answer(lab,
     page.reload()
     expect(page.locator("#history li")).to_have_text([re.compile("Agreed: normal.*now says tumor", re.S)])
     page.goto(station.address)
-    expect(page.locator(".positive-row")).to_contain_text(re.compile("seen.*Agreed: normal.*Review it again", re.S))
+    expect(page.locator(".positive-row")).to_contain_text(
+        re.compile("seen.*Agreed: normal.*the model now says tumor", re.S)
+    )
     expect(page.locator(".done-row")).to_contain_text(re.compile("missed.*Corrected to tumor", re.S))
     follow(page.get_by_role("link", name="seen"))
     page.get_by_role("button", name="Correct to normal").click()
@@ -306,7 +308,7 @@ def test_a_result_of_format_1_is_listed_shown_and_reviewed(shared, tmp_path, pag
         assert "threshold" in station.client.get("/results.csv").text
     shutil.copy(released / "unseen.svs", station.slides)
     stored = tmp_path / "out" / "unseen" / "result.json"
-    stamp = Reading(source_of(station.slides / "unseen.svs"), SlideOptions()).stamp("openvino", "fp32")
+    stamp = legacy.stamp(source_of(station.slides / "unseen.svs"), SlideOptions(), "openvino", "fp32")
     stored.write_text(json.dumps(json.loads(stored.read_text()) | {"input_hash": stamp}))  # as if scored from there
     with serving(released / "model.mil", tmp_path) as station:
         page.goto(f"{station.address}/slides/unseen/view")
@@ -321,7 +323,7 @@ def test_the_worklist_groups_orders_filters_and_counts(lab, tmp_path, page):
         page.goto(station.address)
         expect(page.locator("#empty")).to_contain_text(str(station.slides))
         group_cases(bundle, Output(station.out), Grouping(by_folder=True), [station.slides])
-        for number, name in ((14, "P1/x"), (13, "P2/b"), (12, "P2/a"), (16, "P3/old"), (12, "P4/unsure")):
+        for number, name in ((14, "P1/x"), (13, "P2/b"), (12, "P2/a"), (16, "P3/old"), (10, "P4/unsure")):
             station.drop(lab.slide(number), f"{name}.svs")
         (tmp_path / "junk").write_bytes(b"x")
         station.drop(tmp_path / "junk", "P5/broken.svs")
@@ -358,7 +360,7 @@ def test_the_worklist_groups_orders_filters_and_counts(lab, tmp_path, page):
         wait_for(lambda: rows_of(page) == ["b", "a"])
         page.set_viewport_size({"width": 600, "height": 800})
         assert page.locator("[data-key='slide a'] .label").bounding_box()["height"] < 25
-        assert "P2,tumor,1 of 2 slides positive" in station.client.get("/cases.csv").text
+        assert "P2,tumor,tumor,,1 of 2 slides positive" in station.client.get("/cases.csv").text
 
 
 def test_the_worklist_updates_keeps_focus_and_says_what_is_wrong(lab, tmp_path, page):
@@ -417,10 +419,10 @@ def test_a_slides_page_tells_it_from_its_namesake_and_leads_to_its_case_alone(la
     station.client.get("/reviews.csv")  # which waits until the cases are read
     page.goto(f"{station.address}/slides/HE/view")
     assert page.inner_text("#origin").startswith("P1/HE.svs, scored 20")
-    assert "By review: other is tumor" in page.inner_text("#answer")
+    assert "By review. The model: normal" in page.inner_text("#answer")
     follow(page.get_by_role("link", name="P1"))
     assert rows_of(page) == ["HE", "other"]
-    assert re.match("Case P1: normal .*By review: other is tumor", page.inner_text(".case"))
+    assert re.match("Case P1: tumor 1 of 2 slides positive .*The model: normal", page.inner_text(".case"))
     page.get_by_role("link", name="Case P1").click()
     wait_for(lambda: len(rows_of(page)) == 3)
 

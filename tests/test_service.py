@@ -19,6 +19,7 @@ from mil_engine import Result, Scorer
 from mil_engine.core.errors import DeviceLostError
 from mil_engine.outputs.folder import Output
 from mil_engine.patching import colours
+from mil_engine.records.changes import Changes
 from mil_engine.service.app import Access, create_app
 from mil_engine.service.jobs import Jobs
 from mil_engine.service.metrics import Metrics
@@ -54,7 +55,7 @@ def settle(watcher):
 def test_a_slide_is_scored_when_still_and_again_when_changed(lab, jobs, slides):
     content, watcher = lab.slide(13).read_bytes(), Watcher([slides], jobs, settle=3600)
     (slides / "a.svs").write_bytes(content[:9000])
-    (slides / "b.svs.part").write_bytes(content)
+    (slides / "b.svs.part").write_bytes(lab.slide(15).read_bytes())
     assert settle(watcher) == []
     watcher.settle = 0
     assert settle(watcher) == settle(watcher) == [("a", None)]
@@ -71,7 +72,7 @@ def test_a_reused_name_costs_no_result_and_a_half_copied_file_leaves_no_row(lab,
         (slides / "a.svs").write_bytes(content)
         settle(watcher)
         if content == first:
-            assert [result.slide_id for result in jobs.table.results()] == ["a"]
+            assert [path.name for path in jobs.output.folder.glob("*/scan.json")] == ["scan.json"]
     assert settle(watcher) == [("a", "normal"), ("a~2", None), ("a", "normal"), ("a~2", "tumor")]
 
 
@@ -132,7 +133,7 @@ def test_a_slide_of_several_files_changes_with_any_of_them(slides):
     assert source_of(slides / "a.mrxs").fingerprint() != before
 
 
-def test_soak_with_two_processes_slow_writers_reused_names_broken_files_and_kills(lab, tmp_path):
+def test_soak_with_a_service_and_a_command_slow_writers_reused_names_broken_files_and_kills(lab, tmp_path):
     found = soak.run(lab.bundle, tmp_path, slides=16, kills=3, seed=0)
     assert found["faults"] == []
     assert (found["good"] + found["bad"], found["kills"]) == (16, 3)
@@ -157,8 +158,8 @@ def test_a_full_queue_answers_429(lab, jobs, slides, monkeypatch):
     release, infer = threading.Event(), jobs.scorer.models[0].answer
     monkeypatch.setattr(jobs.scorer.models[0], "answer", lambda *given: release.wait(60) and infer(*given))
     client = client_of(jobs, slides)
-    for name in "abc":
-        shutil.copy(lab.slide(12), slides / f"{name}.svs")
+    for number, name in enumerate("abc"):
+        shutil.copy(lab.slide(number), slides / f"{name}.svs")
     assert [client.post("/slides", json={"slide": f"{name}.svs"}).status_code for name in "abac"] == [
         202,
         202,
@@ -215,13 +216,14 @@ def test_submissions_at_one_moment_do_not_overfill_the_queue(lab, jobs, slides, 
     assert statuses == [202, 202, 429, 429, 429]
 
 
-def test_what_a_killed_writer_left_is_swept_at_the_next_start(lab, scorer, tmp_path):
+def test_what_a_killed_writer_left_is_cleared_by_the_next(lab, scorer, tmp_path):
     scorer.score(lab.slide(12), tmp_path)
-    for name in ("slide_12", "begun", "half"):
+    for number, name in enumerate(("slide_12", "begun")):
+        Changes(tmp_path).add(name)
         (tmp_path / name / ".0.partial").mkdir(parents=True)
-    (tmp_path / "half" / "patches.csv").touch()
-    with closing(Jobs(Scorer(lab.bundle), Output(tmp_path), 2, print)):
-        wait_for(lambda: [path.parent.name for path in tmp_path.glob("*/.*.partial")] == ["half"])
+        scorer.score(lab.slide(number), tmp_path)
+        assert not list(tmp_path.glob("*/.*.partial"))
+    assert not (tmp_path / "begun").exists()
 
 
 def test_a_lost_gpu_fails_the_health_check_and_no_slide(lab, tmp_path, slides, monkeypatch):

@@ -4,25 +4,29 @@ import io
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 from itertools import groupby
 
 import numpy as np
 import openslide
 import pytest
 import tifffile
+from mil_engine.service.query import Query, select
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import cli, edited_bundle, read_csv
 from mil_engine import Result
+from mil_engine.cohort.grouping import Grouping
 from mil_engine.cohort.matching import match_files
 from mil_engine.cohort.sheet import Sheets, read_sheets
 from mil_engine.inputs.discover import find_slides
+from mil_engine.inputs.identity import Place
 from mil_engine.model.task import Calibration, Task
-from mil_engine.scoring.cases import Case
-from mil_engine.service.query import Query, select
-from mil_engine.service.worklist import Entry
+from mil_engine.outputs.folder import Output
+from mil_engine.records.ledger import Ledger
+from mil_engine.records.scan import Scan
+from mil_engine.scorer import group_cases
+from mil_engine.service.worklist import Query, select
 from station import serving
 from synthetic import draw_tissue, write_svs
 
@@ -36,10 +40,6 @@ def station(lab, tmp_path):
 def tile(station, name, zoom, column, row):
     content = station.client.get(f"/slides/{name}/tiles/{zoom}/{column}_{row}.jpg").raise_for_status().content
     return np.asarray(Image.open(io.BytesIO(content)), int)
-
-
-def review(station, name, label, **more):
-    return station.client.post(f"/slides/{name}/reviews", json={"label": label, **more})
 
 
 def labelled_files(station, folder):
@@ -88,13 +88,14 @@ def test_a_slide_is_found_within_the_scan_folder_and_never_read_outside_it(lab, 
     (station.slides / "done").mkdir()
     (station.slides / "a.svs").rename(station.slides / "done" / "a.svs")
     (station.slides / "private.svs").symlink_to(tmp_path / "private.svs")
+    assert "cannot be shown.</b>" not in station.client.get("/slides/a/view").text
     assert tile(station, "a", 2, 0, 0).shape == (192, 256, 3)
     assert "outside the scan folder" in station.client.get("/slides/private/view").text
     assert station.client.get("/slides/private/tiles/0/0_0.jpg").status_code == 404
     assert station.client.post("/slides/private/retry", json={}).status_code == 404
     (station.out / "private").rename(tmp_path / "elsewhere")
     (station.out / "private").symlink_to(tmp_path / "elsewhere")
-    assert review(station, "private", "normal").status_code == review(station, "%2e%2e", "normal").status_code == 404
+    assert station.review("private", "normal").status_code == station.review("%2e%2e", "normal").status_code == 404
 
 
 def test_features_have_a_page_without_tiles(lab, station):
@@ -133,21 +134,21 @@ def test_the_sheet_is_read_as_it_is_with_namesakes_and_notes_that_repeat(lab, st
         station.drop(lab.slide(number), name)
     wanted = {}
     for notes in (["test"] * 12, [f"block {n // 2}, deeper\nlevel" for n in range(12)], ["held out", ""] * 6):
-        for name, result, note in zip(names, reversed(station.jobs.table.results()), notes, strict=True):
+        for name, result, note in zip(names, reversed(station.results()), notes, strict=True):
             if name != "z/HE.svs":
                 wanted[name] = "normal" if wanted.get(name, result.label) == "tumor" else "tumor"
-                review(station, result.slide_id, wanted[name], note=note, reviewer="Train").raise_for_status()
+                station.review(result.slide_id, wanted[name], note=note, reviewer="Train").raise_for_status()
         assert labelled_files(station, tmp_path) == wanted
 
 
 def test_a_label_never_passes_to_the_slide_that_took_its_name(lab, station, tmp_path):
     station.drop(lab.slide(13), "scan.svs")
-    review(station, "scan", "tumor")
+    station.review("scan", "tumor")
     assert labelled_files(station, tmp_path) == {"scan.svs": "tumor"}
     shutil.copyfile(lab.slide(12), station.slides / "scan.svs")
     assert labelled_files(station, tmp_path) == {}
     station.settle()
-    review(station, "scan~2", "normal")
+    station.review("scan~2", "normal")
     assert labelled_files(station, tmp_path) == {"scan.svs": "normal"}
     assert [row["reviewer_label"] for row in read_csv(tmp_path / "reviews.csv")] == ["tumor", "normal"]
 
@@ -155,7 +156,7 @@ def test_a_label_never_passes_to_the_slide_that_took_its_name(lab, station, tmp_
 def test_a_label_never_passes_to_a_namesake_when_its_own_slide_is_gone(lab, station, tmp_path):
     station.drop(lab.slide(13), "x/HE.svs")
     station.drop(lab.slide(12), "y/HE.svs")
-    review(station, "HE", "tumor")
+    station.review("HE", "tumor")
     (station.slides / "x" / "HE.svs").unlink()
     assert labelled_files(station, tmp_path) == {}
 
@@ -163,7 +164,7 @@ def test_a_label_never_passes_to_a_namesake_when_its_own_slide_is_gone(lab, stat
 def test_a_renamed_slide_is_still_shown_and_its_label_follows_it(lab, station, tmp_path):
     for name, number, label in (("a", 12, "normal"), ("b", 13, "tumor"), ("typo", 14, "tumor")):
         station.drop(lab.slide(number), f"{name}.svs")
-        review(station, name, label)
+        station.review(name, label)
     before = tile(station, "a", 2, 0, 0)
     for old, new in (("typo", "c"), ("a", "spare"), ("b", "a"), ("spare", "b")):
         (station.slides / f"{old}.svs").rename(station.slides / f"{new}.svs")
@@ -171,8 +172,8 @@ def test_a_renamed_slide_is_still_shown_and_its_label_follows_it(lab, station, t
     assert labelled_files(station, tmp_path) == {"a.svs": "tumor", "b.svs": "normal", "c.svs": "tumor"}
     assert (tile(station, "a", 2, 0, 0) == before).all()
     assert "cannot be shown.</b>" not in station.client.get("/slides/typo/view").text
-    assert 'The same scan as <a href="/slides/typo/view">' in station.client.get("/slides/c/view").text
-    review(station, "c", "normal")
+    assert sorted(station.table("results")) == ["a", "b", "typo"]
+    station.review("typo", "normal")
     assert labelled_files(station, tmp_path)["c.svs"] == "normal"
     assert len(read_csv(tmp_path / "reviews.csv")) == 3
 
@@ -187,8 +188,8 @@ def test_a_negative_slides_page_gives_no_sizes(lab, station, tmp_path):
 def test_training_and_validation_take_the_sheet(lab, station, tmp_path):
     for number in range(12, 18):
         station.drop(lab.slide(number), f"{number}/HE.svs")
-    for result in station.jobs.table.results():
-        review(station, result.slide_id, result.label, note="seen")
+    for result in station.results():
+        station.review(result.slide_id, result.label, note="seen")
     (tmp_path / "reviews.csv").write_bytes(station.client.get("/reviews.csv").content)
     given = "--labels", tmp_path / "reviews.csv", "--out"
     cli("mil-validate", station.slides, "--model", lab.bundle, *given, tmp_path / "v")
@@ -205,18 +206,20 @@ def test_a_subtyping_model_has_no_positives_and_one_probability_column(lab, scor
     with serving(bundle, tmp_path) as station:
         station.client.get("/reviews.csv")
         page = station.client.get("/").text
-    assert "Probability of<br>B" in page and "Scored for other classes" in page and "Positive <b>" not in page
+    assert "probability of<br>B" in page and "Scored for other classes" in page and "Positive <b>" not in page
     assert 'class="label positive">tumor' in page
 
 
-def test_pages_of_the_worklist_hold_each_slide_once_and_keep_cases_together():
-    entries = [Entry(f"s{number}", datetime.fromtimestamp(number * 7919 % 250)) for number in range(250)]
-    sevens = [Case(str(number), None, "", [], [], [], {}) for number in range(36)]
-    cases = {entry.slide_id: sevens[number // 7] for number, entry in enumerate(entries)}
-    pages = [select(entries, cases, Query(offset=offset)).groups for offset in (0, 100, 200, 300)]
+def test_pages_of_the_worklist_hold_each_slide_once_and_keep_cases_together(lab, tmp_path):
+    group_cases(lab.bundle, Output(tmp_path), Grouping(pattern="(.*)_"), [])
+    ledger, cases = Ledger(tmp_path), {f"{number // 7}_{number}": str(number // 7) for number in range(250)}
+    for name in sorted(cases, key=lambda name: name[::-1]):
+        ledger.save(name, Scan(content=name, places=[Place(path=f"/{name}.svs", name=name, content=name)]))
+    ledger.index.judge()
+    pages = [select(ledger.index, Query(offset=offset)).groups for offset in (0, 100, 200, 300)]
     assert [sum(len(group) for _, group in page) for page in pages] == [100, 100, 50, 0]
     rows = [(case.case_id, entry.slide_id) for page in pages for case, group in page for entry in group]
-    assert sorted(rows) == sorted((case.case_id, name) for name, case in cases.items())
+    assert sorted(rows) == sorted((case, name) for name, case in cases.items())
     assert len(list(groupby(case for case, _ in rows))) == 36
 
 
@@ -224,25 +227,23 @@ def test_classes_that_start_like_a_formula_come_back_as_they_were(lab, tmp_path)
     bundle = edited_bundle(lab, tmp_path / "m.mil", task=Task(classes=["-ve", "+ve"], has_negative=True))
     with serving(bundle, tmp_path) as station:
         station.drop(lab.slide(13), "a.svs")
-        review(station, "a", "-ve", note="=1+1")
+        station.review("a", "-ve", note="=1+1")
         assert labelled_files(station, tmp_path) == {"a.svs": "-ve"}
     assert read_csv(tmp_path / "reviews.csv")[0]["note"] == "'=1+1"
 
 
 def test_no_review_is_lost_to_another_to_a_new_model_or_to_a_damaged_file(lab, station, tmp_path):
     station.drop(lab.slide(12), "a.svs")
-    assert (
-        review(station, "a", "other").status_code == review(station, "a", "tumor", note="x" * 2001).status_code == 422
-    )
+    assert station.review("a", "other").status_code == station.review("a", "tumor", note="x" * 2001).status_code == 422
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda note: review(station, "a", "normal", note=note), "abcdefgh"))
+        list(pool.map(lambda note: station.review("a", "normal", note=note), "abcdefgh"))
     eager = edited_bundle(lab, tmp_path / "eager.mil", calibration=Calibration(bias=[0, 0], threshold=1e-12))
     cli("mil-infer", station.slides, "--model", eager, "--out", station.out)
     assert sorted(each["note"] for each in station.client.get("/slides/a/reviews").json()) == list("abcdefgh")
     assert ",normal,,agreed,normal," in station.client.get("/reviews.csv").text
-    for content in ("{", json.dumps({"format_version": 2})):
+    for content in ("{", json.dumps({"format_version": 3})):
         (station.out / "a" / "review.json").write_text(content)
-        assert review(station, "a", "tumor").status_code == station.client.get("/reviews.csv").status_code == 500
+        assert station.review("a", "tumor").status_code == station.client.get("/reviews.csv").status_code == 500
         assert "review.json" in station.client.get("/").text
         assert (station.out / "a" / "review.json").read_text() == content
 

@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from helpers import cli, read_csv, write_bags
+from helpers import case_of, cli, read_csv, write_bags
 from mil_engine.cohort.slides import Slide
 from mil_engine.inputs.source import Source
 from mil_engine.model.card import thresholds
 from mil_engine.model.task import Calibration, Task
-from mil_engine.scoring.cases import judge_case
 from mil_engine.scoring.result import Result
 from mil_engine.validation.metrics import Reporting, all_metrics
 from mil_engine.validation.operating import OperatingPoint
@@ -88,7 +87,7 @@ def test_a_patient_is_answered_as_the_case_would_be(has_negative):
             )
             for each in slides
         ]
-        case = judge_case("p", results, ["lost"] * len(lost), task)
+        case = case_of(results, ["lost"] * len(lost), task)
         found = all_metrics(slides, task, calibration, "test", Reporting(), lost)["by_patient"]
         expected = case.label == "normal", case.label is None, bool(case.reasons)
         assert (found["accuracy"], found["without_label"], found["flagged"]) == expected

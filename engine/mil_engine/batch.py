@@ -10,8 +10,10 @@ from mil_engine.core.timing import Seconds
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.inputs.source import Source
 from mil_engine.outputs.folder import Output
-from mil_engine.outputs.table import ResultsTable
-from mil_engine.scorer import Models, Scorer, open_bundles
+from mil_engine.records.answers import store
+from mil_engine.records.ledger import Ledger
+from mil_engine.records.sightings import see
+from mil_engine.scorer import Models, Scorer, folders_of, open_bundles, publishing
 from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.result import Result
 
@@ -35,7 +37,7 @@ def score_batch(
     from mil_engine.core.cluster import spread
 
     bundles, output = open_bundles(model), replace(output, folder=output.folder.absolute())
-    folders, places = [bundle.folder.absolute() for bundle in bundles], output.split([each.name for each in bundles])
+    folders, ledgers = [each.folder.absolute() for each in bundles], [*map(Ledger, folders_of(output, bundles))]
 
     def start() -> Callable[[Source], list[Result]]:
         scorer = Scorer(folders, runtime, options)
@@ -44,15 +46,12 @@ def score_batch(
     def give_up(source: Source, reason: str) -> list[Result]:
         reading = Reading(source, options)
         failures = (reading.unscored(each, *["unknown"] * 3).failed(MilError(reason)) for each in bundles)
-        return [place.write(reading, each, None, Seconds()) for place, each in zip(places, failures, strict=True)]
+        for ledger in ledgers:
+            see(ledger, source, reading.place)
+        return [store(to, reading, each, None, Seconds(), output) for to, each in zip(ledgers, failures, strict=True)]
 
-    for place in places:
-        ResultsTable(place.folder).require_ours()
-    try:
+    with publishing(ledgers):
         everywhere = [source.absolute() for source in sources]
         on_gpus = runtime.backend in ("auto", *GPU_BACKENDS) and runtime.device != "cpu"
         for _, results in spread(ray_address, start, everywhere, on_gpus, give_up):
             yield from results
-    finally:
-        for place in places:
-            ResultsTable(place.folder).try_refresh()

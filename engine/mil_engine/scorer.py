@@ -2,30 +2,34 @@
 
 import logging
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
 from mil_engine.backends.base import Progress, Runtime, no_progress
 from mil_engine.cohort.grouping import Grouping
-from mil_engine.core.errors import DeviceLostError, MilError, UsageError
+from mil_engine.core.errors import DeviceLostError, Fault, MilError, UsageError
 from mil_engine.core.threads import Closing
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.discover import find_inputs
-from mil_engine.inputs.register import namesakes
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle
-from mil_engine.outputs.case_table import CaseTable
 from mil_engine.outputs.folder import Output
 from mil_engine.outputs.patch_map import fresh_map, stored_map
 from mil_engine.outputs.shown import Shown
-from mil_engine.outputs.table import ResultsTable
-from mil_engine.scoring.model import Model
+from mil_engine.records import answers
+from mil_engine.records.entry import Entry
+from mil_engine.records.ledger import RESULTS, Ledger
+from mil_engine.records.migration import migrate_some
+from mil_engine.records.sightings import entry_of, place_of, see, survey
+from mil_engine.records.tables import keep_cases, publish, publish_soon, require_ours
+from mil_engine.scoring.model import Evidence, Model
 from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.result import Result
 
@@ -44,11 +48,35 @@ def open_bundles(folders: Models) -> list[Bundle]:
     return bundles
 
 
+def folders_of(output: Output, bundles: Sequence[Bundle]) -> list[Path]:
+    """Several models get a folder each, by their names."""
+    folder = output.folder.absolute()
+    return [folder / bundle.name for bundle in bundles] if len(bundles) > 1 else [folder]
+
+
 def group_cases(models: Models, output: Output, grouping: Grouping, inputs: Sequence[Path]) -> None:
     """Have each model's folder keep a `cases.csv`, if it has one or `grouping` asks for one."""
     bundles = open_bundles(models)
-    for bundle, place in zip(bundles, output.split([bundle.name for bundle in bundles]), strict=True):
-        CaseTable.keep(place.folder, grouping, bundle.manifest.task, inputs)
+    for bundle, folder in zip(bundles, folders_of(output, bundles), strict=True):
+        keep_cases(folder, grouping, bundle.manifest, inputs)
+
+
+@contextmanager
+def publishing(ledgers: Sequence[Ledger]) -> Iterator[None]:
+    """The tables are brought up to date however the block ends."""
+    for ledger in ledgers:
+        require_ours(ledger.folder / RESULTS)
+    try:
+        yield
+    except BaseException:
+        for ledger in ledgers:
+            publish_soon(ledger)
+        raise
+    for ledger in ledgers:
+        survey(ledger)
+        publish(ledger)
+        while migrate_some(ledger):
+            pass
 
 
 class Scorer:
@@ -64,7 +92,8 @@ class Scorer:
         self.options = options or SlideOptions()
         self._pool = ThreadPoolExecutor(IN_FLIGHT, "mil-slide")
         self._device = threading.Lock()
-        self._closing = Closing()
+        self._closing, self._ledger = Closing(), lru_cache(4 * len(bundles))(Ledger)
+        self._opening = threading.Lock()
 
     def score(self, path: Path | str, out: Path | str | None = None) -> Result:
         """Score one slide or feature file, and write its outputs below `out` if given. See `Result.status`."""
@@ -87,52 +116,55 @@ class Scorer:
         progress: Progress = no_progress,
         with_maps: bool = False,
     ) -> Iterator[Result]:
-        sources, tables = list(sources), [ResultsTable(each.folder) for each in self.outputs(output)] if output else []
-        for table in tables:
-            table.require_ours()
-        if output:
-            for source in namesakes(sources):  # so that they are numbered in their order
-                self.claim(source, output)
-        futures = deque(self.submit(source, output, progress, with_maps) for source in sources)
-        try:
-            while futures:
-                yield from futures[0].result()
-                futures.popleft()
-        except DeviceLostError:
-            wait([future for future in futures if not future.cancel()])  # a later slide may still be being written
-            raise
-        finally:
-            for future in futures:
-                future.cancel()
-            for table in tables:
-                table.try_refresh()
+        sources = list(sources)
+        with publishing(self.ledgers(output) if output else []):
+            names = Counter(source.name.casefold() for source in sources)
+            for source in sources:
+                if output and names[source.name.casefold()] > 1:  # so that they are numbered in their order
+                    self.claim(source, output)
+            futures = deque(self.submit(source, output, progress, with_maps) for source in sources)
+            try:
+                while futures:
+                    yield from futures[0].result()
+                    futures.popleft()
+            except DeviceLostError:
+                wait([each for each in futures if not each.cancel()])  # a later slide may still be being written
+                raise
+            finally:
+                for future in futures:
+                    future.cancel()
+
+    def ledgers(self, output: Output) -> list[Ledger]:
+        """Where each model's results go."""
+        with self._opening:
+            folders = folders_of(output, [model.bundle for model in self.models])
+            return [self._ledger(folder, output.is_watched) for folder in folders]
 
     def claim(self, source: Source, output: Output) -> Source:
         """With the id that its result will have in the first model's folder."""
         with suppress(OSError):  # writing the result will say what is wrong
-            reading = Reading(source, self.options)
-            if reading.content:
-                return replace(source, slide_id=[place.claim(reading) for place in self.outputs(output)][0])  # noqa: RUF015
+            ledgers = self.ledgers(output)
+            place = place_of(ledgers[0], source)
+            if entry := [see(ledger, source, place) for ledger in ledgers][0]:  # noqa: RUF015
+                return replace(source, slide_id=entry.slide_id)
         return source
 
-    def _reading(self, source: Source, output: Output | None) -> Reading:
-        """At the µm/px that was entered for this slide, if one was."""
-        reading = Reading(source, self.options, self._closing.stop_if_set)
-        if output and (mpp := self.outputs(output)[0].scale(reading.content)):
-            reading.options = replace(self.options, force_mpp=mpp)
-        return reading
+    def _reading(self, source: Source, ledger: Ledger | None) -> tuple[Reading, Entry | None]:
+        """At the µm/px that was entered for this scan, if one was."""
+        place = place_of(ledger, source) if ledger else None
+        entry = entry_of(ledger, source, place) if ledger and place else None
+        options = replace(self.options, force_mpp=entry.scan.mpp) if entry and entry.scan.mpp else self.options
+        return Reading(source, options, self._closing.stop_if_set, place), entry
 
     def current(self, source: Source, output: Output) -> list[Result | None]:
-        """Each model's stored result, if scoring again would give the same."""
-        reading, places = self._reading(source, output), self.outputs(output)
-        return [place.current(reading, model.blank(reading)) for model, place in zip(self.models, places, strict=True)]
-
-    def is_scored(self, source: Source, output: Output) -> bool:
-        return all(self.current(source, output))
-
-    def outputs(self, output: Output) -> list[Output]:
-        """Where each model's results go."""
-        return output.split([model.bundle.name for model in self.models])
+        """Each model's stored result, if scoring again would give the same. Nothing is written."""
+        ledgers = self.ledgers(output)
+        reading, first = self._reading(source, ledgers[0])
+        entries = [first, *(entry_of(ledger, source, reading.place) for ledger in ledgers[1:])]
+        return [
+            answers.current(ledger, entry, reading, model.blank(reading), output) if entry else None
+            for model, ledger, entry in zip(self.models, ledgers, entries, strict=True)
+        ]
 
     def submit(
         self, source: Source, output: Output | None, progress: Progress = no_progress, with_maps: bool = False
@@ -144,11 +176,13 @@ class Scorer:
             progress(done, total)
 
         def score() -> list[Result]:
-            places = self.outputs(output) if output else [None for _ in self.models]
-            with closing(self._reading(source, output)) as reading:
+            ledgers = self.ledgers(output) if output else []
+            with closing(self._reading(source, ledgers[0] if ledgers else None)[0]) as reading:
+                if not output:
+                    return [self._score(each, reading, unless_closing, with_maps)[0] for each in self.models]
                 return [
-                    self._score(model, reading, place, unless_closing, with_maps)
-                    for model, place in zip(self.models, places, strict=True)
+                    self._stored(model, reading, ledger, output, unless_closing, with_maps)
+                    for model, ledger in zip(self.models, ledgers, strict=True)
                 ]
 
         return self._pool.submit(score)
@@ -156,14 +190,25 @@ class Scorer:
     def failures(self, source: Source, error: BaseException) -> list[Result]:
         return [model.blank(Reading(source, self.options)).failed(error) for model in self.models]
 
-    def _score(
-        self, model: Model, reading: Reading, output: Output | None, progress: Progress, with_map: bool
+    def _stored(
+        self, model: Model, reading: Reading, ledger: Ledger, output: Output, progress: Progress, with_map: bool
     ) -> Result:
-        seconds, task = Seconds(), model.bundle.manifest.task
-        if output and (earlier := output.current(reading, model.blank(reading))):
-            log.info("%s was scored already; --redo scores it again", earlier.slide_id)
-            wants_map = with_map and earlier.label
-            return earlier.with_map(stored_map(output.folder / earlier.slide_id, task)) if wants_map else earlier
+        try:
+            entry = see(ledger, reading.source, reading.place)
+            if entry and (earlier := answers.current(ledger, entry, reading, model.blank(reading), output)):
+                log.info("%s was scored already; --redo scores it again", earlier.slide_id)
+                if with_map and earlier.label:
+                    return earlier.with_map(stored_map(ledger.folder / earlier.slide_id, model.bundle.manifest.task))
+                return earlier
+            return answers.store(ledger, reading, *self._score(model, reading, progress, with_map), output)
+        except OSError as error:
+            cause = f"cannot write to {ledger.folder} ({error.strerror}); check its space and rights"
+            return model.blank(reading).failed(MilError(cause, Fault.NOT_SAVED))
+
+    def _score(
+        self, model: Model, reading: Reading, progress: Progress, with_map: bool
+    ) -> tuple[Result, Evidence | None, Seconds]:
+        seconds = Seconds()
         try:
             model.prepare(reading, seconds)
             with self._device:
@@ -177,13 +222,7 @@ class Scorer:
             reading.forget_features()
         if with_map and evidence:
             result = result.with_map(fresh_map(Shown(result, evidence)))
-        try:
-            return output.write(reading, result, evidence, seconds) if output else result
-        except OSError as error:
-            assert output
-            return result.failed(
-                MilError(f"cannot write to {output.folder} ({error.strerror}); check its space and rights")
-            )
+        return result, evidence, seconds
 
     def close(self) -> None:
         """Stop at the next batch, dropping unfinished slides, and give back the device."""

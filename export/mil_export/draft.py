@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from mil_engine.backends.base import Runtime
@@ -10,11 +11,12 @@ from mil_engine.backends.choose import INT8_BACKEND
 from mil_engine.backends.gpu import plans, tensorrt
 from mil_engine.backends.gpu.backend import gpu_precisions
 from mil_engine.backends.gpu.device import Device
-from mil_engine.core.errors import BackendError
+from mil_engine.core.errors import BackendError, MilError
 from mil_engine.core.machine import AskedDevice
 from mil_engine.core.precision import Precision
 from mil_engine.core.storage import file_sha256, temporary_name
 from mil_engine.inputs.slides.slide import SlideOptions
+from mil_engine.inputs.source import numbered
 from mil_engine.model.bundle import CARD, HEAD, MANIFEST, PROBES, Bundle, Check, Manifest, Plan, encoder_file
 from mil_engine.model.card import Card
 from mil_engine.model.recipe import Recipe
@@ -123,8 +125,18 @@ class Draft:
             self.plans.append(Plan(file=name, source=source, max_rows=max_rows, **fits))
 
 
+def _is_of_same_model(old: Path, new: Path) -> bool:
+    with suppress(MilError):
+        before, now = (Bundle.open(each).manifest for each in (old, new))
+        return (before.rules(), before.recipe, before.files[HEAD]) == (now.rules(), now.recipe, now.files[HEAD])
+    return not (old / HEAD).exists()
+
+
 def publish(folder: Path, out: Path) -> None:
-    """Put `folder` in place of an older bundle, keeping any file of the user's that lies in it."""
+    """Put `folder` in place of an older bundle, which is kept if it is another model's."""
+    if out.exists() and not _is_of_same_model(out, folder):
+        names = (out.with_stem(name) for name in numbered(f"{out.stem}.earlier"))
+        log.warning("%s held another model, which is now %s", out, out.rename(next(filterfalse(Path.exists, names))))
     if not out.exists():
         folder.rename(out)
         return

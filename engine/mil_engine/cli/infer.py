@@ -83,7 +83,7 @@ def main(
         elif not as_json:
             say(f"{line} -> {out / model / result.slide_id}")
 
-    output = Output(out, ome_tiff, redo, dicom)
+    output = Output(out, ome_tiff, redo, dicom, is_watched=watch)
     group_cases(models, output, grouping, inputs)
     if watch:
         from mil_engine.service.watch import watch_until_stopped

@@ -64,7 +64,7 @@ def main(
     from mil_engine.service.server import Settings, serve
 
     settings = Settings(slides, host, port, token, allow_host, queue, settle if watch else None)
-    output = Output(out, ome_tiff, dicom=dicom)
+    output = Output(out, ome_tiff, dicom=dicom, is_watched=True)
     group_cases(model, output, grouping, [slides])
     with Scorer(model, runtime, options) as scorer:
         serve(scorer, output, settings, lambda result: say(result.summary()))

@@ -9,7 +9,8 @@ from mil_engine.cohort.matching import some
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import CohortError, InputError
 from mil_engine.inputs.features.files import read_features
-from mil_engine.inputs.features.marks import MARK_LENGTH, bag_marks
+from mil_engine.inputs.features.marks import are_two_scans, bag_marks, slide_marks
+from mil_engine.inputs.identity import identify
 from mil_engine.inputs.source import Source
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,8 @@ def marks_of(source: Source) -> frozenset[str]:
     if source.is_features:
         with suppress(InputError, OSError):
             return bag_marks(read_features(source))
-    return frozenset(filter(None, [source.content()[:MARK_LENGTH]]))
+    place = identify(source)
+    return slide_marks(source.file_hash(), place.content if place.header else "")
 
 
 def copies_together(slides: Sequence[Slide], marks: Marks) -> list[Slide]:
@@ -31,6 +33,8 @@ def copies_together(slides: Sequence[Slide], marks: Marks) -> list[Slide]:
     patients = {slide.patient: slide.patient for slide in slides}
     for slide in slides:
         for first in {firsts.setdefault(mark, slide) for mark in marks[slide.source]} - {slide}:
+            if are_two_scans(marks[first.source], marks[slide.source]):
+                continue
             both = f"{first.slide_id} and {slide.slide_id} are one slide"
             if first.split != slide.split:
                 raise CohortError(f"{both}, in {first.split} and in {slide.split}; delete one of their rows")

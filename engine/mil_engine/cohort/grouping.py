@@ -1,28 +1,17 @@
-"""Which slides make a case at the scanner: by a sheet, by their folder, or by a pattern in their names."""
+"""Which case a slide is of at the scanner: by a sheet, by its folder, or by a pattern in its name."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from mil_engine.cohort.columns import key, patient_key
-from mil_engine.cohort.matching import best_match, likeness
-from mil_engine.cohort.sheet import read_cases
+from mil_engine.cohort.matching import likeness, row_folders, slide_folders
+from mil_engine.cohort.sheet import Row, read_cases
 from mil_engine.core.errors import UsageError
 from mil_engine.core.records import Record
-from mil_engine.inputs.source import Source
-
-
-@dataclass
-class Group:
-    case_id: str
-    slides: list[Source] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    """Slides that the sheet lists, and that are not there or cannot be told from another of their name."""
-    is_stray: bool = False
-    """One slide that the rule gives no case."""
+from mil_engine.inputs.source import Source, as_text
 
 
 class Grouping(Record):
@@ -47,44 +36,62 @@ class Grouping(Record):
             read_cases(self.sheet)
         return self.model_copy(update={"sheet": self.sheet and self.sheet.absolute()})
 
-    def groups(self, slides: Sequence[Source]) -> list[Group]:
-        if self.sheet:
-            groups = _by_sheet(self.sheet, slides)
-        else:
-            groups = _by_pattern(re.compile(self.pattern), slides) if self.pattern else _by_folder(slides)
-        placed = {slide for group in groups for slide in group.slides}
-        return groups + [Group(slide.slide_id, [slide], is_stray=True) for slide in slides if slide not in placed]
+
+class Filing(NamedTuple):
+    """Where a slide is filed."""
+
+    case: str
+    """Its name, in the one spelling by which cases are compared."""
+    name: str
+    folder: str = ""
+    """Two folders of one name are two cases."""
+    row: str = ""
+    """The slide's id in the sheet."""
+    fit: int = 0
+    """How many of that row's folders it lies in. A row means the slides that fit it best."""
 
 
-def _by_sheet(sheet: Path, slides: Sequence[Source]) -> list[Group]:
-    by_name = defaultdict(list)
-    for slide in slides:
-        by_name[key(slide.name)].append(slide)
-    groups: dict[str, Group] = {}
-    for row in read_cases(sheet):
-        group = groups.setdefault(patient_key(row.case_id), Group(row.case_id))
+class Filer:
+    """It reads the sheet once. `scanned` are the folders that were scanned; the first that holds a slide counts."""
+
+    def __init__(self, grouping: Grouping, scanned: Sequence[Path]) -> None:
+        self._grouping = grouping
+        self._ranks = {Path(as_text(path)).parts: rank for rank, path in enumerate(scanned)}
+        self._rows: dict[str, dict[str, list[Row]]] = defaultdict(dict)
+        """By the slide's name, and then by its folder."""
+        self.listed: dict[str, list[str]] = {}
+        """For each case of the sheet, its name and then its rows."""
+        self.rows = read_cases(grouping.sheet) if grouping.sheet else []
+        for row in self.rows:
+            self._rows[key(row.name)].setdefault("".join(row_folders(row)[:1]), []).append(row)
+            self.listed.setdefault(patient_key(row.case_id), [row.case_id]).append(row.slide_id)
+
+    def file(self, slide: Source) -> Filing | None:
+        if self._grouping.sheet:
+            return self._by_sheet(slide)
+        if pattern := self._grouping.pattern:
+            name = (match := re.search(pattern, slide.name)) and match[1 if match.re.groups else 0]
+            return Filing(key(name), name) if name else None
+        return self._by_folder(slide) if self._grouping.by_folder else None
+
+    def _by_sheet(self, slide: Source) -> Filing | None:
+        if not (by_folder := self._rows.get(key(slide.name))):
+            return None
         # Where rows share a name, a slide from another folder must not stand in for one that is missing.
-        candidates = [each for each in by_name[key(row.name)] if row.slide_id == row.name or likeness(row, each)[0]]
-        if found := best_match(row, candidates):
-            group.slides.append(found)
-        else:
-            group.missing.append(row.slide_id)
-    return list(groups.values())
+        folder = "".join(slide_folders(slide)[:1]) if len(by_folder) > 1 else next(iter(by_folder))
+        fits = [likeness(row, slide) for row in by_folder.get(folder, ())]
+        if not fits or fits.count(best := max(fits)) > 1:
+            return None
+        row = by_folder[folder][fits.index(best)]
+        case = patient_key(row.case_id)
+        return Filing(case, self.listed[case][0], row=row.slide_id, fit=best[0])
 
-
-def _by_pattern(pattern: re.Pattern[str], slides: Sequence[Source]) -> list[Group]:
-    groups: dict[str, Group] = {}
-    for slide in slides:
-        if (match := pattern.search(slide.name)) and (name := match[1 if pattern.groups else 0]):
-            groups.setdefault(key(name), Group(name)).slides.append(slide)
-    return list(groups.values())
-
-
-def _by_folder(slides: Sequence[Source]) -> list[Group]:
-    folders = defaultdict(list)
-    for slide in (slide for slide in slides if slide.path.is_absolute()):  # a result of format 1 has no path
-        parent = slide.path.parent
-        is_own = parent.name == slide.name and not slide.path.name.startswith(slide.name)  # as a DICOM series has
-        folders[parent.parent if is_own else parent].append(slide)
-    names = Counter(folder.name for folder in folders)
-    return [Group(folder.name if names[folder.name] == 1 else str(folder), those) for folder, those in folders.items()]
+    def _by_folder(self, slide: Source) -> Filing | None:
+        """A slide that was named alone, outside the scanned folders, is of the folder that it lies in."""
+        parts = slide.path.parts
+        holders = [(self._ranks[parts[:count]], count) for count in range(len(parts)) if parts[:count] in self._ranks]
+        is_series = slide.path.parent.name == slide.name and not slide.path.name.startswith(slide.name)
+        depth = min(holders)[1] if holders else len(parts) - 2 - is_series
+        if not 0 < depth < len(parts) - 1:
+            return None
+        return Filing(parts[depth], parts[depth], str(Path(*parts[: depth + 1])))

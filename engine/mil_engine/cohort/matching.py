@@ -9,8 +9,7 @@ from mil_engine.cohort.columns import key
 from mil_engine.cohort.sheet import Row, path_parts
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.features.bag import Origin
-from mil_engine.inputs.register import NUMBER
-from mil_engine.inputs.source import Source, strip_suffixes
+from mil_engine.inputs.source import NUMBER, Source, strip_suffixes
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +28,29 @@ def _slide_path(source: Source) -> str:
     return origin.place if source.is_features and (origin := _origin(source)) else source.place
 
 
+def row_folders(row: Row) -> list[str]:
+    """The nearest first."""
+    return [*map(key, path_parts(row.path))][-2::-1]
+
+
+def _slide_parts(source: Source, name: str) -> list[str]:
+    found = [*map(key, path_parts(_slide_path(source)))]
+    return found if key(strip_suffixes(found[-1])) == key(name) else found[:-1]  # a DICOM series has its folder's name
+
+
+def slide_folders(source: Source) -> list[str]:
+    """The nearest first."""
+    return _slide_parts(source, source.name)[-2::-1]
+
+
 def likeness(row: Row, source: Source) -> tuple[int, bool]:
     """How many folders they share, counted from the file, and whether the suffix is the same."""
-    said, found = ([*map(key, path_parts(path))] for path in (row.path, _slide_path(source)))
-    if key(strip_suffixes(found[-1])) != key(row.name):  # a DICOM series has its folder's name
-        found.pop()
-    shared = sum(takewhile(bool, map(str.__eq__, said[-2::-1], found[-2::-1])))
-    return shared, said[-1] == found[-1]
+    found = _slide_parts(source, row.name)
+    shared = sum(takewhile(bool, map(str.__eq__, row_folders(row), found[-2::-1])))
+    return shared, [key(path_parts(row.path)[-1])] == found[-1:]
 
 
-def best_match(row: Row, candidates: list[Source]) -> Source | None:
+def _best_match(row: Row, candidates: list[Source]) -> Source | None:
     """Among files of the row's name. None if none fits better than the others."""
     if len(candidates) < 2:
         return next(iter(candidates), None)
@@ -47,7 +59,7 @@ def best_match(row: Row, candidates: list[Source]) -> Source | None:
 
 
 def _chosen(row: Row, candidates: list[Source]) -> Source:
-    if not (best := best_match(row, candidates)):
+    if not (best := _best_match(row, candidates)):
         names = some([f"{source.slide_id} from {_slide_path(source)}" for source in candidates])
         raise CohortError(f"{row.where}: {row.path} could be {names}; write its path in the sheet, or delete one file")
     return best

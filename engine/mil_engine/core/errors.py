@@ -1,10 +1,33 @@
 """What SlideMIL raises on purpose. Each message is one line that names the cause and the remedy."""
 
+from enum import StrEnum
+
+
+class Fault(StrEnum):
+    """Why a slide was not scored, as `result.json` gives it to programs."""
+
+    NO_SCALE = "no_scale"
+    DOUBTFUL_SCALE = "doubtful_scale"
+    NO_TISSUE = "no_tissue"
+    TOO_COARSE = "too_coarse"
+    DAMAGED = "damaged"
+    MISSING = "missing"
+    NOT_BRIGHTFIELD = "not_brightfield"
+    UNSUPPORTED = "unsupported"
+    PASSED_OVER = "passed_over"
+    NOT_SAVED = "not_saved"
+    RECORD_DAMAGED = "record_damaged"
+    OTHER = "other"
+
 
 class MilError(Exception):
     """Base of every error that a user can mend."""
 
     exit_status = 1
+
+    def __init__(self, message: str = "", fault: Fault = Fault.OTHER) -> None:
+        super().__init__(message)
+        self.fault = fault
 
 
 class UsageError(MilError):

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from platformdirs import user_cache_path
 from mil_engine.core.errors import MilError
 
 log = logging.getLogger(__name__)
+
+PARTIAL = ".*.partial"  # what a killed writer leaves
 
 
 def temporary_name(path: Path) -> Path:
@@ -32,6 +35,15 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def clear_partial(folder: Path) -> None:
+    """Call it only while no other writer can be at work there."""
+    for stale in folder.glob(PARTIAL):
+        if stale.is_dir():
+            shutil.rmtree(stale)
+        else:
+            stale.unlink()
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from mil_engine.core.errors import UsageError
 from mil_engine.core.storage import digest
-from mil_engine.inputs.register import numbered
 from mil_engine.inputs.series import Series, grouped, may_be_dicom, series_in
 from mil_engine.inputs.source import (
     FEATURE_SUFFIXES,
@@ -19,12 +18,14 @@ from mil_engine.inputs.source import (
     SLIDE_SUFFIXES,
     Source,
     as_text,
+    numbered,
     strip_suffixes,
 )
 
 log = logging.getLogger(__name__)
 
 LARGE_BYTES = 10_000_000  # a file of no known kind may be a slide from this size
+SYSTEM_FOLDERS = {"lost+found", "System Volume Information", "$RECYCLE.BIN", "@eaDir"}
 OUR_MARKS = {"result.json", "manifest.json"}
 OUR_PICTURES = {"heatmap.dcm", "heatmap.ome.tif", "heatmap.png", "thumbnail.jpg"}
 
@@ -57,15 +58,24 @@ def source_of(path: Path) -> Source:
     return next(sources_of([path]))
 
 
-def _listings(folder: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
-    """Each folder from `folder` down, with its folders and files, less hidden ones and our own pictures."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+def _listings(folder: Path, shut: list[Path]) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """Each folder from `folder` down, with its folders and files, less hidden ones and our own pictures.
+
+    `shut` gets the folders that are not entered, because they are links or cannot be read.
+    """
+
+    def refused(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError) and Path(error.filename) != folder:
+            shut.append(Path(error.filename))
+
+    for parent, folders, names in os.walk(folder, onerror=refused):
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in SYSTEM_FOLDERS)
         yield Path(parent), folders, sorted(n for n in names if not n.startswith(".") and n not in OUR_PICTURES)
+        shut += (path for name in folders if (path := Path(parent, name)).is_symlink())
 
 
 def walk(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
-    for parent, _, names in _listings(folder):
+    for parent, _, names in _listings(folder, []):
         yield from (parent / name for name in names if name.lower().endswith(suffixes))
 
 
@@ -73,7 +83,7 @@ def walk(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
 class Found:
     slides: list[Source] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)
-    """Pictures, and large files of no known kind."""
+    """Pictures, large files of no known kind, and folders that are links or cannot be read."""
 
 
 def _may_show_tissue(path: Path) -> bool:
@@ -86,7 +96,7 @@ def _may_show_tissue(path: Path) -> bool:
 def search(folder: Path, is_inbox: bool = False) -> Found:
     """An inbox gives its name to no DICOM series, since more will arrive."""
     found = Found()
-    for parent, folders, names in _listings(folder):
+    for parent, folders, names in _listings(folder, found.passed_over):
         whole = [name for name in folders if name.lower().endswith(".zarr")]
         files = [name for name in names if name.lower().endswith(SLIDE_SUFFIXES) and not may_be_dicom(name)]
         slides = [_named(name, parent / name) for name in (*files, *whole)]
@@ -105,7 +115,7 @@ def search(folder: Path, is_inbox: bool = False) -> Found:
 def name_passed_over(paths: Sequence[Path]) -> None:
     if paths:
         names = ", ".join(map(str, paths[:20])) + (f" and {len(paths) - 20} more" if len(paths) > 20 else "")
-        log.warning("Passed over, as not slides: %s. To score a PNG or JPEG, name it and give --mpp", names)
+        log.warning("Passed over: %s. To score a linked folder, name it. For a PNG or JPEG, also give --mpp", names)
 
 
 def slides_at(path: Path) -> list[Source]:

@@ -35,10 +35,15 @@ def grouped(paths: Iterable[Path]) -> list[Series]:
     groups: dict[str, list[Path]] = {}
     for path in sorted(paths):
         with suppress(OSError):  # a folder, or renamed since it was listed
-            stat = path.stat()
-            if path.is_file() and (uid := _series_uid(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))):
+            if path.is_file() and (uid := uid_of(path)):
                 groups.setdefault(uid, []).append(path)
     return list(map(tuple, groups.values()))
+
+
+def uid_of(path: Path) -> str | None:
+    """That of its series. None if it is no DICOM file."""
+    stat = path.stat()
+    return _series_uid(path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
 
 
 def series_in(folder: Path) -> list[Series]:

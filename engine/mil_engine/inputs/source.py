@@ -1,7 +1,10 @@
 """A slide or feature file on disk: its names, its files, and how it is known again."""
 
 import hashlib
+import itertools
+import re
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -16,6 +19,7 @@ SLIDE_SUFFIXES = (*READ_SUFFIXES, *UNREAD_SUFFIXES)
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".pt", ".npy", ".npz")
 
+NUMBER = re.compile(r"~(\d+)$")
 WHOLE_BYTES, END_BYTES, SAMPLES, SAMPLE_BYTES = 4 << 20, 64 << 10, 32, 4096
 
 
@@ -25,6 +29,12 @@ def strip_suffixes(name: str) -> str:
         if suffix := next((s for s in suffixes if name.lower().endswith(s)), None):
             name = name[: -len(suffix)]
     return name
+
+
+def numbered(name: str, start: int = 2) -> Iterator[str]:
+    """The ids that slides of one name get."""
+    yield name
+    yield from (f"{name}~{number}" for number in itertools.count(start))
 
 
 def as_text(path: Path | str) -> str:
@@ -93,8 +103,16 @@ class Source:
         except OSError:
             return ""
 
-    def content(self) -> str:
-        """The same for any copy of it, under any name. Empty while it cannot be read."""
+    def state(self) -> str:
+        """Unlike the fingerprint, it tells a new file from one of the same size and date. Empty if there is none."""
+        try:
+            stats = map(Path.stat, self.files())
+            return digest(self.member, [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in stats])[:16]
+        except (OSError, ValueError):
+            return ""
+
+    def file_hash(self) -> str:
+        """Of its bytes, header and label included. Empty while it cannot be read."""
         try:
             if self.member is not None:
                 with zipfile.ZipFile(self.path) as archive:

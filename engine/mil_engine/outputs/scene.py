@@ -1,4 +1,4 @@
-"""What the viewer shows of a slide. It is stored inside `report.html`. Lengths are level-0 pixels."""
+"""What the viewer shows of a slide. It is stored in `view.json`. Lengths are level-0 pixels."""
 
 import base64
 from collections.abc import Sequence

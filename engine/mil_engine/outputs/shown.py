@@ -43,7 +43,7 @@ class Shown:
         review = " (needs review)" if self.result.quality.needs_review else ""
         estimated = "" if self.evidence.exact.all() else f" ({1 - self.evidence.exact.mean():.0%} estimated)"
         thresholds = f"; {self.result.thresholds}" if self.result.thresholds else ""
-        title = f"Label: {self.result.label}{review}{thresholds}", f"Patch score for {self.drawn}{estimated}"
+        title = f"Model's label: {self.result.label}{review}{thresholds}", f"Patch score for {self.drawn}{estimated}"
         return Heatmap(
             self.canvas, self.layout, self.scores, OVER_TISSUE if self.evidence.section else OVER_NOTHING, title
         )

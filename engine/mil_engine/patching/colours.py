@@ -5,7 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from mil_engine.core.arrays import Floats, Mask, Pixels
-from mil_engine.core.errors import InputError, NoTissueError
+from mil_engine.core.errors import Fault, InputError, NoTissueError
 from mil_engine.core.threads import MayStop
 from mil_engine.model.recipe import TissueRule
 from mil_engine.patching.artefacts import PADDING
@@ -79,7 +79,8 @@ def require_brightfield(sample: Pixels) -> None:
     lit = scanned.min(axis=1) >= (100 if len(scanned) == len(sample) else 60)
     if dark.sum() > 0.25 * len(scanned) and lit.sum() <= 0.1 * (~dark).sum():
         raise InputError(
-            "not a brightfield slide in 8-bit RGB: it is dark, like fluorescence or 12-bit values; give such a scan"
+            "not a brightfield slide in 8-bit RGB: it is dark, like fluorescence or 12-bit values; give such a scan",
+            Fault.NOT_BRIGHTFIELD,
         )
 
 
@@ -90,7 +91,7 @@ def colour_shares(overview: Overview, grid: Grid, rule: TissueRule, may_stop: Ma
     sample = np.asarray(few).reshape(-1, 3)
     require_brightfield(sample)
     if not grid.columns or not grid.rows:
-        raise NoTissueError("the image is smaller than one patch; check its µm/px")
+        raise NoTissueError("the image is smaller than one patch; check its µm/px", Fault.DOUBTFUL_SCALE)
     glass = tinted_glass(np.asarray(few)) if rule == "stain-3" else None
     glass = glass_colour(sample, rule) if glass is None else glass
     cell = grid.side_level0 / overview.downsample

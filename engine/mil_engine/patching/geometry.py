@@ -7,7 +7,7 @@ import numpy as np
 
 from mil_engine.core import limits
 from mil_engine.core.arrays import Ints
-from mil_engine.core.errors import InputError
+from mil_engine.core.errors import Fault, InputError
 from mil_engine.inputs.slides.levels import Level
 
 LEVEL_SLACK = 1.02
@@ -43,17 +43,22 @@ def lay_grid(levels: Sequence[Level], mpp: float, patch_um: float, patch_px: int
     if mpp > wanted_mpp * MAX_ENLARGEMENT:
         raise InputError(
             f"{mpp:.4g} µm/px is too coarse for patches at {wanted_mpp:.3g} µm/px; "
-            "use a scan at higher magnification, or a recipe with a larger --patch-um"
+            "use a scan at higher magnification, or a recipe with a larger --patch-um",
+            Fault.TOO_COARSE,
         )
     level = coarsest(levels, wanted_mpp / mpp)
     side = round(patch_um / (mpp * level.downsample))
     if side > limits.PATCH_SIDE_PX:
-        raise InputError(f"a patch would span {side:,} px, over the limit of {limits.PATCH_SIDE_PX:,}; add a pyramid")
+        raise InputError(
+            f"a patch would span {side:,} px, over the limit of {limits.PATCH_SIDE_PX:,}; add a pyramid",
+            Fault.UNSUPPORTED,
+        )
     columns = min(level.width, round(levels[0].width / level.downsample)) // side
     rows = min(level.height, round(levels[0].height / level.downsample)) // side
     if columns * rows > limits.GRID_CELLS:
         raise InputError(
             f"the slide spans {columns * rows:,} patches, over the limit of {limits.GRID_CELLS:,}; "
-            "check its µm/px, or use a larger --patch-um"
+            "check its µm/px, or use a larger --patch-um",
+            Fault.DOUBTFUL_SCALE,
         )
     return Grid(level, side, columns, rows)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from mil_engine.core.arrays import Ints
-from mil_engine.core.errors import InputError
+from mil_engine.core.errors import Fault, InputError
 from mil_engine.core.threads import MayStop
 from mil_engine.inputs.slides.base import GLASS, SlideFile, Tiles
 from mil_engine.inputs.slides.levels import Level
@@ -65,5 +65,7 @@ def read_overview(slide: SlideFile, grid: Grid, damage_allowed: bool, may_stop: 
             image.paste(Image.fromarray(block), tuple(corner))
     # Damage at the patches' own level shows as stain, so those patches are met again and counted.
     if blocks.damage and not (damage_allowed and level == grid.level):
-        raise InputError(f"{blocks.describe_damage(level)}, so tissue could be missed; copy or scan the slide again")
+        raise InputError(
+            f"{blocks.describe_damage(level)}, so tissue could be missed; copy or scan the slide again", Fault.DAMAGED
+        )
     return Overview(image, level.downsample * factor)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mil_engine.core import limits
 from mil_engine.core.arrays import Floats, Mask
-from mil_engine.core.errors import InputError, NoTissueError
+from mil_engine.core.errors import Fault, InputError, NoTissueError
 from mil_engine.core.threads import MayStop
 from mil_engine.inputs.slides.base import SlideFile
 from mil_engine.model.recipe import Recipe
@@ -91,11 +91,15 @@ def find_tissue(
     is_marked = marked >= 1 / PX_PER_PATCH
     # A stroke's blurred rim looks like pale stain, so a mostly marked cell needs more than that rim to stay.
     kept = (stained >= MIN_SHARE) & (~is_marked | (stained >= 0.3))
-    no_tissue = NoTissueError("no tissue found; look at the scan, and rescan it if there should be some")
+    no_tissue = NoTissueError(
+        "no tissue found; look at the scan, and rescan it if there should be some", Fault.NO_TISSUE
+    )
     if not kept.any():
         raise no_tissue
     if kept.sum() > limits.PATCHES:
-        raise InputError(f"{kept.sum():,} patches are over the limit of {limits.PATCHES:,}; check its µm/px")
+        raise InputError(
+            f"{kept.sum():,} patches are over the limit of {limits.PATCHES:,}; check its µm/px", Fault.DOUBTFUL_SCALE
+        )
     seen = kept | is_marked
     texture = measure_texture(slide, grid, np.argwhere(seen)[:, ::-1], recipe.patch_um, tally, may_stop)
     found = find_artefacts(texture, glass)

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mil_engine.model.task import Task
-from mil_engine.scoring.result import Result
 
 # At 1, the false alarms of a good model would still double from one slide to twenty. At 1.5 they stay level.
 CHANCE_POWER = 1.5
@@ -38,6 +37,7 @@ class SlideAnswer:
     threshold: float | None
     rule_in: float | None
     needs_review: bool
+    by_person: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,13 @@ class CaseAnswer:
     """Why it needs review, if it does."""
 
 
-def decide_case(slides: Sequence[SlideAnswer], unscored: Sequence[str], task: Task) -> CaseAnswer:
-    """The one rule for a case, in `cases.csv` and in the figures by patient. `unscored` names its other slides."""
+def decide_case(
+    slides: Sequence[SlideAnswer], unscored: Sequence[str], task: Task, order: Sequence[int] = ()
+) -> CaseAnswer:
+    """The one rule for a case, in `cases.csv` and in the figures by patient.
+
+    `unscored` names its other slides, and `order` ranks the classes if they are grades.
+    """
     reasons = [f"not scored: {', '.join(unscored)}"] if unscored else []
     if not slides:
         return CaseAnswer(None, np.empty(0), reasons)
@@ -59,7 +64,8 @@ def decide_case(slides: Sequence[SlideAnswer], unscored: Sequence[str], task: Ta
         reasons.append(f"slides that need review: {', '.join(flagged)}")
     probabilities = case_probabilities(np.stack([slide.probabilities for slide in slides]), task)
     if not task.has_negative:
-        likeliest = int(probabilities.argmax())
+        deciding = [slide for slide in slides if slide.by_person] or slides
+        likeliest = int(np.mean([slide.probabilities for slide in deciding], axis=0).argmax())
         reasons += ["its slides disagree"] * any(slide.label != likeliest for slide in slides)
         return CaseAnswer(likeliest, probabilities, reasons)
     if not (positives := [slide for slide in slides if slide.label]):
@@ -68,45 +74,8 @@ def decide_case(slides: Sequence[SlideAnswer], unscored: Sequence[str], task: Ta
     is_positive = len(slides) == 1 or chance >= (0.5 if top.threshold is None else top.threshold)
     if not is_positive or (len(slides) > 1 and chance < (top.rule_in or 0)):
         reasons.append(f"among {len(slides)} slides, that may be chance")
-    return CaseAnswer(top.label if is_positive else None, probabilities, reasons)
-
-
-@dataclass(frozen=True)
-class Case:
-    case_id: str
-    label: str | None
-    """None if the slides allow no answer."""
-    answer: str
-    """In words, such as "2 of 14 slides positive"."""
-    reasons: list[str]
-    """Why it needs review, if it does."""
-    scored: list[Result]
-    unscored: list[str]
-    """The slides that failed, have no tissue, are missing or still wait."""
-    probabilities: dict[str, float]
-
-
-def _slide_answer(result: Result, task: Task) -> SlideAnswer:
-    assert result.label is not None
-    label, probabilities = task.classes.index(result.label), np.array([*result.probabilities.values()])
-    return SlideAnswer(
-        result.slide_id, label, probabilities, result.threshold, result.rule_in_threshold, result.quality.needs_review
-    )
-
-
-def judge_case(case_id: str, results: Sequence[Result], missing: Sequence[str], task: Task) -> Case:
-    """`missing` names the case's slides that have no result. A result for other classes counts as none."""
-    scored = [result for result in results if list(result.probabilities) == task.classes]
-    unscored = [*(result.slide_id for result in results if list(result.probabilities) != task.classes), *missing]
-    total, labels = len(scored) + len(unscored), [result.label for result in scored]
-    slides, left = f"{total} slide{'s' * (total != 1)}", f", {len(unscored)} not scored" * bool(unscored)
-    case = decide_case([_slide_answer(result, task) for result in scored], unscored, task)
-    if not scored:
-        return Case(case_id, None, f"0 of {slides} scored", case.reasons, scored, unscored, {})
-    label = None if case.label is None else task.classes[case.label]
-    if task.has_negative:
-        answer = f"{len(labels) - labels.count(task.classes[0])} of {slides} positive"
-    else:
-        answer = f"{labels.count(label)} of {slides} {label}"
-    by_class = dict(zip(task.classes, case.probabilities.tolist(), strict=True))
-    return Case(case_id, label, answer + left, case.reasons, scored, unscored, by_class)
+    labels = {slide.label for slide in positives}
+    if len(labels) > 1 and not order:
+        reasons.append("its positive slides are of different classes")
+    label = max(labels, key=order.index) if order else top.label
+    return CaseAnswer(label if is_positive else None, probabilities, reasons)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mil_engine.backends.base import Encoder, Features, Progress
 from mil_engine.core.arrays import Floats, Ints, Mask
-from mil_engine.core.errors import InputError
+from mil_engine.core.errors import Fault, InputError
 from mil_engine.core.threads import MayStop, never_stop
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
@@ -113,7 +113,8 @@ def encode_sound(
     if damaged.mean() > options.max_damaged:
         raise InputError(
             f"{patches.describe_damage(grid.level)}, under {damaged.sum()} of {len(patches)} tissue patches; "
-            "copy or scan the slide again, or accept a share with --max-damaged"
+            "copy or scan the slide again, or accept a share with --max-damaged",
+            Fault.DAMAGED,
         )
     return np.asarray(features)[~damaged] if damaged.any() else features, damaged
 

@@ -5,11 +5,12 @@ from datetime import datetime
 from importlib.metadata import version
 
 from mil_engine.backends.base import Encoder
-from mil_engine.core.errors import InputError
+from mil_engine.core.errors import Fault, InputError
 from mil_engine.core.storage import digest
 from mil_engine.core.threads import MayStop, never_stop
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Bag
+from mil_engine.inputs.identity import Place, identify
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle
@@ -25,9 +26,12 @@ VERSION = version("slidemil")
 class Reading:
     """Whatever is asked of it is read once. Close it when done."""
 
-    def __init__(self, source: Source, options: SlideOptions, may_stop: MayStop = never_stop) -> None:
-        self.source, self.options, self.fingerprint = source, options, source.fingerprint()
-        self.content, self._may_stop = source.content(), may_stop
+    def __init__(
+        self, source: Source, options: SlideOptions, may_stop: MayStop = never_stop, place: Place | None = None
+    ) -> None:
+        """`place` is what was found there, if somebody has looked already."""
+        self.source, self.options, self._fingerprint = source, options, source.fingerprint()
+        self.place, self._may_stop = place or identify(source), may_stop
         self._bag: Bag | None = None
         self._sections: dict[Recipe, Section] = {}
         self._encoders: dict[tuple[Recipe, Hashable], Encoder] = {}
@@ -54,7 +58,7 @@ class Reading:
 
     def stamp(self, backend: str, precision: str) -> str:
         """A result's `input_hash`."""
-        return digest(self.fingerprint, self.options, backend, precision)
+        return digest(self.place.content, self.place.header, self.options, backend, precision)
 
     def unscored(self, bundle: Bundle, backend: str, device: str, precision: str) -> Result:
         """All that is known of its result before it is read."""
@@ -74,15 +78,18 @@ class Reading:
             rule_in_threshold=bundle.manifest.calibration.rule_in,
             negative_class=bundle.manifest.task.classes[0] if bundle.manifest.task.has_negative else None,
             input_hash=self.stamp(backend, precision),
-            content_hash=self.content,
+            content_hash=self.place.content,
         )
 
     def has_changed(self) -> bool:
-        return (self.source.fingerprint(), self.source.content()) != (self.fingerprint, self.content)
+        """A change of its rights or its links is none."""
+        if self.source.state() == self.place.state:
+            return False
+        return self.source.fingerprint() != self._fingerprint or identify(self.source).content != self.place.content
 
     def require_unchanged(self) -> None:
         if self.has_changed():
-            raise InputError("the file changed while it was read; score it again when it is complete")
+            raise InputError("the file changed while it was read; score it again when it is complete", Fault.DAMAGED)
 
     def forget_features(self) -> None:
         self._bag = None

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from mil_engine.core.errors import MilError, NoTissueError, UsageError, first_line
+from mil_engine.core.errors import Fault, MilError, NoTissueError, UsageError, first_line
 from mil_engine.core.records import Record
-from mil_engine.core.storage import require_version
+from mil_engine.core.storage import digest, require_version
 from mil_engine.inputs.source import as_text
 from mil_engine.scoring.patch_map import PatchMap
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 RESULT_FILE = "result.json"
 
 
@@ -28,6 +28,10 @@ class Quality(Record):
     """Patches left out as pen or coverslip edge, as a share of those and the tissue."""
     damaged_patches: int = 0
 
+    @classmethod
+    def unscored(cls) -> Self:
+        return cls(needs_review=True, reasons=["it was not scored"])
+
 
 class Piece(Record):
     """A separate piece of tissue, with its own answer."""
@@ -42,13 +46,38 @@ class Piece(Record):
     largest_region_mm: float | None = None
 
 
+class Standing(Record):
+    """The answer that stands for a slide: a person's if there is one, else the model's."""
+
+    label: str | None = None
+    model_label: str | None = None
+    verdict: Literal["", "agreed", "corrected", "uncertain", "disputed", "withdrawn"] = ""
+    """Empty until a person has given one."""
+    reviewed_by: str = ""
+    needs_review: bool = False
+    reasons: list[str] = []
+
+    def in_words(self) -> str:
+        """What people have said, such as "corrected to tumor by R1"."""
+        said = {
+            "agreed": f"confirmed as {self.label}",
+            "corrected": f"corrected to {self.label}",
+            "uncertain": "marked as uncertain",
+            "disputed": "disputed",
+            "withdrawn": "withdrawn",
+        }
+        return f"{said[self.verdict]} by {self.reviewed_by}" if self.verdict else ""
+
+
 class Result(Record):
     format_version: int = FORMAT_VERSION
     slide_id: str
     status: Literal["ok", "no_tissue", "error"]
     message: str = ""
+    fault: Fault | None = None
+    """Why it was not scored. None before format 5."""
     source: str = ""
-    """The slide's path."""
+    """The slide's path when it was scored."""
     scored_at: str = ""
     """In ISO 8601, with the offset from UTC."""
     version: str = ""
@@ -92,10 +121,22 @@ class Result(Record):
     model_hash: str
     model_note: str = ""
     input_hash: str = ""
-    """Of the file's size and time, and of the options. A rerun skips the slide while this and `model_hash` hold."""
+    """Of the scan and the options. A rerun skips the slide while this and `model_hash` hold."""
     content_hash: str = ""
-    """What tells this slide from another of its name. Format 1 has none."""
+    """Of the scan's pixels. Before format 5 it is of the file's bytes, and format 1 has none."""
     _patch_map: PatchMap | None = None
+    _standing: Standing | None = None
+
+    @property
+    def standing(self) -> Standing:
+        """It is the model's answer, unless the results folder holds a person's."""
+        doubts = self.quality.model_dump(include={"needs_review", "reasons"})
+        return self._standing or Standing(label=self.label, model_label=self.label, **doubts)
+
+    def with_standing(self, standing: Standing) -> Self:
+        result = self.model_copy()
+        result._standing = standing
+        return result
 
     @property
     def patch_map(self) -> PatchMap:
@@ -145,6 +186,11 @@ class Result(Record):
         alone = " alone, though the slide is not" if self.pieces_positive and self.label == self.negative_class else ""
         return f"{self.pieces_positive} of {len(self.pieces)} pieces positive{alone}"
 
+    @property
+    def failure_hash(self) -> str:
+        """Trying again gives the same failure, at another time and maybe under another path."""
+        return digest(self.message.removeprefix(self.source))
+
     def promises_less_than(self, other: "Result") -> bool:
         return (self.promise_mm or 0) > (other.promise_mm or 0)
 
@@ -155,16 +201,19 @@ class Result(Record):
     @classmethod
     def stored(cls, folder: Path) -> Self | None:
         """The finished result in a slide's folder, if there is a readable one."""
-        path = folder / RESULT_FILE
         try:
-            content = json.loads(path.read_bytes())
-            require_version(content["format_version"], FORMAT_VERSION, path, UsageError)
-            if content["format_version"] == 1:
-                content["patches_encoded"] = content["patches"]
-                content["quality"]["needs_review"] |= content["status"] != "ok"
-            return cls.model_validate(content)
+            return cls.read(folder / RESULT_FILE)
         except (OSError, ValueError, KeyError, TypeError):
             return None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        content = json.loads(path.read_bytes())
+        require_version(content["format_version"], FORMAT_VERSION, path, UsageError)
+        if content["format_version"] == 1:
+            content["patches_encoded"] = content["patches"]
+            content["quality"]["needs_review"] |= content["status"] != "ok"
+        return cls.model_validate(content)
 
     def failed(self, error: BaseException) -> Self:
         """The same slide and model, with no answer."""
@@ -172,6 +221,7 @@ class Result(Record):
         outcome: dict[str, object] = {
             "status": "no_tissue" if isinstance(error, NoTissueError) else "error",
             "message": f"{self.source}: {cause}",
+            "fault": error.fault if isinstance(error, MilError) else Fault.OTHER,
             "label": None,
             "probabilities": {},
             "promise_mm": None,
@@ -181,17 +231,20 @@ class Result(Record):
             "area_note": "",
             "pieces": [],
             "seconds": {"total": 0.0},
-            "quality": Quality(needs_review=True, reasons=["it was not scored"]),
+            "quality": Quality.unscored(),
         }
         return self.model_copy(update=outcome)
 
     def as_line(self) -> str:
-        return json.dumps(self.model_dump())
+        reviewed = {"standing": self.standing.model_dump()} if self.standing.verdict else {}
+        return json.dumps(self.model_dump() | reviewed)
 
     def summary(self) -> str:
         if self.label is None:
             return f"{self.slide_id}: {self.status.replace('_', ' ')}: {self.message}"
-        review = f", needs review: {'; '.join(self.quality.reasons)}" if self.quality.needs_review else ""
+        standing = self.standing
+        review = f", needs review: {'; '.join(standing.reasons)}" if standing.needs_review else ""
+        by_person = f"{standing.label or 'no label'}, {standing.in_words()}; the model: " if standing.verdict else ""
         encoded = ""
         if self.promise_mm:
             encoded = (
@@ -202,6 +255,6 @@ class Result(Record):
         thresholds = f"; {self.thresholds}" if self.thresholds else ""
         pieces = f"{self.pieces_in_words}, " if self.pieces_in_words else ""
         return (
-            f"{self.slide_id}: {self.label} (p = {self.probabilities[self.label]:.3f}{thresholds}), {pieces}"
-            f"{self.patches} patches{encoded}, {self.seconds.get('total', 0):.1f} s{note}{review}"
+            f"{self.slide_id}: {by_person}{self.label} (p = {self.probabilities[self.label]:.3f}{thresholds}), "
+            f"{pieces}{self.patches} patches{encoded}, {self.seconds.get('total', 0):.1f} s{note}{review}"
         )

@@ -1,5 +1,6 @@
 """The routes for programs. The pages write through them too."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,13 +12,12 @@ from pydantic import BaseModel, BeforeValidator, Field
 from mil_engine.core.limits import PLAUSIBLE_MPP
 from mil_engine.inputs.discover import source_of
 from mil_engine.inputs.source import SLIDE_SUFFIXES, Source
-from mil_engine.outputs.case_table import CASES, CaseTable
-from mil_engine.outputs.table import TABLE
-from mil_engine.scoring.result import Result
-from mil_engine.service.metrics import Metrics
-from mil_engine.service.review_sheet import review_sheet
-from mil_engine.service.reviews import Review, Reviews, add_review, set_dismissed
-from mil_engine.service.scans import is_inside
+from mil_engine.records.label_sheet import label_sheet
+from mil_engine.records.ledger import CASES, RESULTS
+from mil_engine.records.tables import cases_text, results_text
+from mil_engine.scoring.result import Result, Standing
+from mil_engine.service.metrics import Drift, Metrics
+from mil_engine.service.scan_folder import is_inside
 from mil_engine.service.site import Site, url_of
 
 JOBS_A_PAGE = 200
@@ -42,26 +42,25 @@ class Dismissal(BaseModel):
     dismissed: bool = True
 
 
-class Verdict(BaseModel):
-    label: str = Field(description="One of the result's classes: its own label to agree, another to correct it.")
-    note: str = Field(default="", max_length=2000)
-    reviewer: str = Field(default="", max_length=100)
-    model_label: str | None = Field(default=None, description="The result's, as the reviewer saw it.")
-    content_hash: str | None = Field(default=None, description="Likewise. If either has changed, the answer is 409.")
-
-
 class Job(BaseModel):
     slide_id: str
-    status: Literal["queued", "running", "ok", "no_tissue", "error"]
+    status: Literal["queued", "running", "waiting", "ok", "no_tissue", "error"]
     url: str
-    result: Result | None = None
+    result: Result | None = Field(default=None, description="The model's record, as in result.json.")
+    label: str | None = Field(default=None, description="The answer that stands: a person's, or else the model's.")
+    model_label: str | None = None
+    verdict: str = ""
+    reviewed_by: str = ""
+    needs_review: bool = False
+    reasons: list[str] = []
 
 
 def _job(slide_id: str, status: str, result: Result | None = None) -> Job:
-    return Job.model_validate({"slide_id": slide_id, "status": status, "url": url_of(slide_id), "result": result})
+    known = {"slide_id": slide_id, "status": status, "url": url_of(slide_id), "result": result}
+    return Job.model_validate(known | (result.standing if result else Standing()).model_dump())
 
 
-def _sheet(name: str, content: str | bytes) -> Response:
+def _sheet(name: str, content: str) -> Response:
     return Response(content, media_type="text/csv", headers={"Content-Disposition": f'attachment; filename="{name}"'})
 
 
@@ -89,69 +88,49 @@ def queue_routes(site: Site) -> APIRouter:
         return _job(jobs.submit(_submitted_source(site.scans.path, submission.slide)), "queued")
 
     @routes.get("/slides")
-    def listing(offset: Annotated[int, Query(ge=0)] = 0) -> list[Job]:
+    def listing(offset: Annotated[int, Query(ge=0, lt=2**62)] = 0) -> list[Job]:
         """Up to 200 slides: the unfinished, then the newest results."""
-        unfinished = jobs.unfinished()
-        results = {result.slide_id: result for result in jobs.table.results()} | jobs.unsaved
-        rows: list[tuple[str, str, Result | None]] = [(name, status, None) for name, status in unfinished.items()]
-        rows += [(name, result.status, result) for name, result in results.items() if name not in unfinished]
-        return [_job(*row) for row in rows[offset : offset + JOBS_A_PAGE]]
+        site.keeper.catch_up()
+        found = {name: _job(name, status) for name, status in jobs.unfinished().items()}
+        found |= {name: _job(name, each.status, each) for name, each in dict(jobs.unsaved).items() if name not in found}
+        first = [*found.values()][offset : offset + JOBS_A_PAGE]
+        query = """SELECT id FROM rows WHERE written NOT NULL AND id NOT IN (SELECT value FROM json_each(?))
+            ORDER BY written DESC LIMIT ? OFFSET ?"""
+        ids = site.index.select(query, json.dumps([*found]), JOBS_A_PAGE - len(first), max(0, offset - len(found)))
+        stored = filter(None, (entry.shown for entry in site.index.entries(each for (each,) in ids)))
+        return first + [_job(each.slide_id, each.status, each) for each in stored]
 
     @routes.get("/slides/{slide_id}", responses={404: {}})
     def poll(slide_id: str) -> Job:
+        """A slide is `waiting` if it was seen, has no result and is not queued."""
         if status := jobs.unfinished().get(slide_id):
             return _job(slide_id, status)
-        result = site.latest(slide_id)
-        return _job(slide_id, result.status, result)
+        result = jobs.unsaved.get(slide_id) or site.entry(slide_id).shown
+        return _job(slide_id, result.status if result else "waiting", result)
 
     @routes.post("/slides/{slide_id}/retry", status_code=202, responses={code: {} for code in (404, 409, 429, 503)})
     def retry(slide_id: str, given: Retry) -> Job:
         """Queue a slide again. A µm/px is stored for it, and holds for every later run into this folder."""
         if slide_id in jobs.unfinished():
             raise HTTPException(409, "it is being scored; wait for that")
-        result = site.latest(slide_id)
-        source = (None if given.mpp else site.scans.at_its_path(result)) or site.scans.slide_of(result)
+        site.keeper.catch_up()
+        entry = site.entry(slide_id)
+        there = (source for _, source in site.scans.at_places(entry) if not given.mpp)
+        source = next(there, None) or site.scans.slide_of(entry)
         if given.mpp:
-            jobs.output.set_scale(source.content(), given.mpp)
+            site.ledger.amend(entry.slide_id, mpp=given.mpp)
         return _job(jobs.submit(source), "queued")
 
     @routes.post("/slides/{slide_id}/dismiss", responses={404: {}, 409: {}})
     def dismiss(slide_id: str, given: Dismissal) -> Dismissal:
-        """Take a failure off the worklist, or put it back. Its result and its row in results.csv stay."""
-        if (failure := site.latest(slide_id)).label:
+        """Take a failure off the worklist, or put it back. It still counts in its case, unless it is withdrawn."""
+        if given.dismissed and slide_id in jobs.unsaved:
+            jobs.unsaved.pop(slide_id, None)
+            return given
+        if not (failure := site.entry(slide_id).failure):
             raise HTTPException(409, "only a failure can be dismissed")
-        set_dismissed(site.out, failure, given.dismissed)
-        site.worklist.note(slide_id)
+        site.ledger.amend(failure.slide_id, dismissed=failure.failure_hash if given.dismissed else "")
         return given
-
-    return routes
-
-
-def review_routes(site: Site) -> APIRouter:
-    routes = APIRouter()
-
-    @routes.get("/slides/{slide_id}/reviews", responses={404: {}})
-    def reviews(slide_id: str) -> list[Review]:
-        """Oldest first. The last one counts."""
-        result = site.answer(slide_id)
-        return Reviews.stored(site.out / slide_id).of(result)
-
-    @routes.post("/slides/{slide_id}/reviews", status_code=201, responses={404: {}, 409: {}})
-    def review(slide_id: str, verdict: Verdict) -> list[Review]:
-        """It is on disk before the answer comes. The result is not changed."""
-        result = site.answer(slide_id, verdict.content_hash)
-        if verdict.model_label not in (None, result.label):
-            raise HTTPException(409, f"the slide has been scored again, as {result.label}; reload the page")
-        if verdict.label not in result.probabilities:
-            raise HTTPException(422, f"the label must be one of: {', '.join(result.probabilities)}")
-        stored = add_review(site.out, result, verdict.label, verdict.note, verdict.reviewer)
-        site.worklist.note(slide_id)
-        return stored.of(result)
-
-    @routes.get("/reviews.csv")
-    def sheet() -> Response:
-        """A label sheet for mil-train and mil-validate."""
-        return _sheet("reviews.csv", review_sheet(site.worklist.entries(wait=True), site.worklist.cases, site.scans))
 
     return routes
 
@@ -159,21 +138,23 @@ def review_routes(site: Site) -> APIRouter:
 def file_routes(site: Site) -> APIRouter:
     routes = APIRouter()
 
-    def table(name: str) -> Response:
-        site.jobs.table.try_refresh()
-        if not ((path := site.out / name).is_file() and is_inside(path, site.out)):
-            raise HTTPException(404, f"{name} could not be written; the service's log says why")
-        return _sheet(name, path.read_bytes())  # at once, since the next result replaces the file
-
-    @routes.get(f"/{TABLE}")
+    @routes.get(f"/{RESULTS}")
     def results() -> Response:
-        return table(TABLE)
+        site.keeper.survey()
+        return _sheet(RESULTS, results_text(site.index))
 
     @routes.get(f"/{CASES}", responses={404: {}})
     def cases() -> Response:
-        if not CaseTable.stored(site.out):
+        site.keeper.survey()
+        if not (site.index.rule or site.index.rule_error):
             raise HTTPException(404, "there are no cases; start with --case-sheet, --case-folder or --case-pattern")
-        return table(CASES)
+        return _sheet(CASES, cases_text(site.index))
+
+    @routes.get("/reviews.csv")
+    def labels() -> Response:
+        """A label sheet for mil-train and mil-validate."""
+        site.keeper.survey()
+        return _sheet("reviews.csv", label_sheet(site.ledger))
 
     @routes.get("/slides/{slide_id}/{name}", responses={404: {}})
     def fetch(slide_id: str, name: str) -> FileResponse:
@@ -197,7 +178,8 @@ def watching_routes(site: Site, metrics: Metrics) -> APIRouter:
 
     @routes.get("/metrics")
     def prometheus_metrics() -> Response:
-        _, drift = site.entries_and_drift()
+        site.keeper.catch_up()
+        drift = Drift.of(site.index, site.bundle)
         text = metrics.text(len(site.jobs.unfinished()), site.scans.is_lost, drift)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 

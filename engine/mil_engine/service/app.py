@@ -19,7 +19,8 @@ from mil_engine.service.guard import refusal
 from mil_engine.service.jobs import Jobs, QueueFullError
 from mil_engine.service.metrics import Metrics
 from mil_engine.service.pages import page_routes
-from mil_engine.service.scans import SlideGoneError
+from mil_engine.service.review_api import review_routes
+from mil_engine.service.scan_folder import SlideGoneError
 from mil_engine.service.site import Site
 
 HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Cache-Control": "no-store"}
@@ -77,7 +78,7 @@ def create_app(jobs: Jobs, slides: Path, metrics: Metrics, access: Access, is_wa
     site = Site(jobs, slides)
     app.include_router(page_routes(site, is_watched))
     app.include_router(api.queue_routes(site))
-    app.include_router(api.review_routes(site))
+    app.include_router(review_routes(site))
     app.include_router(api.watching_routes(site, metrics))
     app.include_router(api.file_routes(site))  # last, since it takes any name below a slide
     return app

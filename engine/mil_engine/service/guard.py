@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from fastapi import HTTPException, Request
 
 MAX_BODY_BYTES = 10_000
+PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 
 
 def is_loopback(host: str) -> bool:
@@ -38,6 +39,12 @@ def refusal(request: Request, token: str | None, hosts: frozenset[str]) -> HTTPE
         return HTTPException(400, "unknown Host; add it with --allow-host")
     if origin_host.lower() != host.lower():
         return HTTPException(403, "requests from other sites are refused")
+    # A proxy may put the loopback address in Host. nginx adds no header unless told to, but speaks HTTP/1.0.
+    is_forwarded = request.scope["http_version"] == "1.0" or any(
+        each.startswith(PROXY_HEADERS) for each in request.headers
+    )
+    if is_forwarded and not token and request.url.path != "/health":
+        return HTTPException(403, "a request through a proxy needs a token; set one in $MIL_TOKEN")
     if token and request.url.path != "/health" and not secrets.compare_digest(_offered_token(request), token.encode()):
         return HTTPException(401, "the token is missing or wrong", {"WWW-Authenticate": 'Basic realm="SlideMIL"'})
     length = request.headers.get("content-length", "0")

@@ -4,20 +4,16 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
 from pathlib import Path
 
 from mil_engine.core.errors import DeviceLostError, MilError, first_line
-from mil_engine.core.threads import Closing
 from mil_engine.inputs.source import Source
 from mil_engine.outputs.folder import Output
-from mil_engine.outputs.table import ResultsTable
 from mil_engine.scorer import Scorer
 from mil_engine.scoring.result import Result
+from mil_engine.service.keeper import Keeper
 
 log = logging.getLogger(__name__)
-
-TABLE_EVERY_S = 0.5
 
 
 class QueueFullError(MilError):
@@ -25,25 +21,23 @@ class QueueFullError(MilError):
 
 
 class Jobs:
-    def __init__(self, scorer: Scorer, output: Output, capacity: int, on_result: Callable[[Result], None]) -> None:
-        self.scorer, self.output, self.capacity = scorer, output, capacity
-        self._places = scorer.outputs(output)
-        self._tables = [ResultsTable(place.folder) for place in self._places]
-        self.table = self._tables[0]
-        for table in self._tables:
-            table.require_ours()
-            table.folder.mkdir(parents=True, exist_ok=True)
+    def __init__(
+        self,
+        scorer: Scorer,
+        output: Output,
+        capacity: int,
+        on_result: Callable[[Result], None],
+        slides: Path | None = None,
+    ) -> None:
+        """`slides` is the scan folder, if no link may be followed out of it."""
+        self.scorer, self.output, self.capacity, self._on_result = scorer, output, capacity, on_result
+        self.keepers = [Keeper(ledger, slides) for ledger in scorer.ledgers(output)]
         self.unsaved: dict[str, Result] = {}
         """Failures that could not be written, as on a full disk, or where an earlier answer stands."""
-        self.listeners: list[Callable[[Result], object]] = [on_result]
         self.lost: DeviceLostError | None = None
         """Once set, nothing more is scored, and the process must end."""
         self._waiting: dict[tuple[str, Path], Future[list[Result]]] = {}
         self._lock = threading.RLock()
-        self._changed, self._closed = threading.Event(), Closing()
-        self._changed.set()
-        self._keeper = threading.Thread(target=self._keep_table, name="mil-table", daemon=True)
-        self._keeper.start()
 
     def require_device(self) -> None:
         if self.lost:
@@ -61,6 +55,7 @@ class Jobs:
             self._require_room()  # so that a slide which is turned away is seldom read
         source = self.scorer.claim(source, self.output)
         with self._lock:
+            self.unsaved = {name: each for name, each in self.unsaved.items() if each.source != source.place}
             if (key := (source.slide_id, source.path)) not in self._waiting:
                 self._require_room()
                 self._waiting[key] = future = self.scorer.submit(source, self.output)
@@ -94,36 +89,21 @@ class Jobs:
             results = self.scorer.failures(
                 source, MilError(f"unexpected failure ({first_line(error)}); please report it")
             )
+        stored = [keeper.ledger.entry(result.slide_id) for keeper, result in zip(self.keepers, results, strict=True)]
         with self._lock:
             self.unsaved.pop(source.slide_id, None)
             del self._waiting[source.slide_id, source.path]
-            for result, place in zip(results, self._places, strict=True):
-                if result.status == "error" and result != place.stored(result.slide_id):
+            for result, entry, keeper in zip(results, stored, self.keepers, strict=True):
+                if result.status == "error" and (not entry or result != entry.result):
                     self.unsaved[source.slide_id] = result
-                for listener in self.listeners:
-                    listener(result)
-        self._changed.set()
-
-    def _refresh(self) -> bool:
-        return all([table.try_refresh() for table in self._tables])  # noqa: C419
-
-    def _keep_table(self) -> None:
-        with suppress(CancelledError):
-            for place in self._places:
-                place.sweep(self._closed.stop_if_set)
-        while not self._closed.wait(TABLE_EVERY_S):
-            if self._changed.is_set():
-                self._changed.clear()
-                if not self._refresh():
-                    self._changed.set()
-                    self._closed.wait(20 * TABLE_EVERY_S)
+                self._on_result(result)
+                keeper.changed.set()
 
     def close(self) -> None:
-        """Drop unfinished slides, which have written nothing, and bring the table up to date. Raises `lost`."""
-        self._closed.set()
+        """Drop unfinished slides, which have no result yet, and bring the tables up to date. Raises `lost`."""
         try:
             self.scorer.close()
         finally:
-            self._keeper.join()
-            self._refresh()
+            for keeper in self.keepers:
+                keeper.close()
             self.require_device()  # also in place of what closing a dead device raised

@@ -3,16 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from heapq import nlargest
-from operator import attrgetter
 from statistics import fmean, median
-from typing import Self
+from typing import Any, Self
 
 import prometheus_client as prometheus
 
 from mil_engine.model.bundle import Bundle
+from mil_engine.records.index import Index
 from mil_engine.scoring.result import Result
-from mil_engine.service.worklist import Entry
 
 RECENT, EARLIER = 100, 1000
 
@@ -28,16 +26,11 @@ class Stretch:
     """The median."""
 
     @classmethod
-    def of(cls, entries: Sequence[Entry]) -> Self:
-        qualities = [entry.result.quality for entry in entries if entry.result]
-        positives = [entry.is_positive for entry in entries if entry.negative_class]
-        distances = [quality.distance for quality in qualities if quality.distance is not None]
-        return cls(
-            len(entries),
-            fmean(positives) if positives else None,
-            fmean(quality.needs_review for quality in qualities) if qualities else None,
-            median(distances) if distances else None,
-        )
+    def of(cls, slides: Sequence[Sequence[Any]]) -> Self:
+        """For each slide, by the model: whether it is positive, whether it needs review, and its distance."""
+        positives, flags, distances = ([each[at] for each in slides if each[at] is not None] for at in range(3))
+        positive, flagged = (fmean(values) if values else None for values in (positives, flags))
+        return cls(len(slides), positive, flagged, median(distances) if distances else None)
 
 
 @dataclass(frozen=True)
@@ -50,10 +43,9 @@ class Drift:
     distance_limit: float
 
     @classmethod
-    def of(cls, entries: Sequence[Entry], bundle: Bundle) -> Self:
-        model, summary = bundle.hash, bundle.manifest.summary
-        own = [entry for entry in entries if entry.result and entry.result.model_hash == model]
-        own = nlargest(RECENT + EARLIER, own, key=attrgetter("when"))
+    def of(cls, index: Index, bundle: Bundle) -> Self:
+        query = "SELECT positive, flagged, distance FROM rows WHERE model = ? ORDER BY scored DESC LIMIT ?"
+        own, summary = index.select(query, bundle.hash, RECENT + EARLIER), bundle.manifest.summary
         return cls(Stretch.of(own[:RECENT]), Stretch.of(own[RECENT:]), summary.usual_distance, summary.limit)
 
 

@@ -1,31 +1,26 @@
 """The routes for people: the worklist, and a slide's page with its tiles."""
 
-from contextlib import suppress
+import secrets
 from dataclasses import asdict
 from datetime import date, timedelta
 from typing import Annotated
 
 import fastapi
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, Cookie, HTTPException, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
-from pydantic import ValidationError
 
 from mil_engine.core.errors import InputError
-from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.source import as_text
-from mil_engine.model.task import Task
-from mil_engine.outputs.case_table import CASES
-from mil_engine.outputs.folder import DICOM, OME_TIFF
-from mil_engine.outputs.patch_map import stored_map
-from mil_engine.outputs.report import REPORT, slide_page, stored_scene
-from mil_engine.outputs.scene import Scene, scene_of_patches
+from mil_engine.outputs.folder import DICOM, OME_TIFF, REPORT
+from mil_engine.outputs.report import slide_page
 from mil_engine.outputs.text import render
-from mil_engine.scoring.regions import find_regions
-from mil_engine.scoring.result import Result
+from mil_engine.records.answers import stored_view
+from mil_engine.records.rows import urgency_of
 from mil_engine.service.advice import advise
+from mil_engine.service.metrics import Drift
 from mil_engine.service.pyramids import Pyramids
-from mil_engine.service.query import PAGE_ROWS, Query, by_urgency, select
 from mil_engine.service.site import Site, url_of
+from mil_engine.service.worklist import PAGE_ROWS, Query, Turns, case_of, select
 
 DOWNLOADS = {
     "patches.geojson": "For QuPath",
@@ -35,90 +30,80 @@ DOWNLOADS = {
     DICOM: "DICOM segmentation",
     REPORT: "Offline report",
 }
+Browser = Annotated[str, Cookie(alias="slidemil_browser", default_factory=secrets.token_hex, max_length=64)]
 
 
-def _scene(site: Site, result: Result) -> Scene | None:
-    """Format 1 stored none, so its scene is made from its patch table."""
-    with suppress(HTTPException, ValidationError):
-        if scene := stored_scene(site.stored_file(result.slide_id, REPORT)):
-            return scene
-    with suppress(HTTPException):
-        table = site.stored_file(result.slide_id, "patches.csv")
-        scored = table.read_bytes().partition(b"\r\n")[0].count(b"score_")
-        task = Task(classes=[*result.probabilities], has_negative=scored < len(result.probabilities))
-        patches, drawn = stored_map(table.parent, task), result.likeliest(task.scored)
-        if patches.coords is not None and patches.size:
-            layout, scores = Layout(patches.coords, patches.size, result.mpp), patches.scores[drawn]
-            regions = find_regions(layout, scores, patches.exact) if task.has_negative else []
-            return scene_of_patches(layout, scores, patches.exact, regions, drawn)
-    return None
+def _marked(response: Response, browser: str) -> Response:
+    """The cookie only tells one reviewer's browser from another's."""
+    response.set_cookie("slidemil_browser", browser, httponly=True)
+    return response
 
 
 def page_routes(site: Site, is_watched: bool) -> APIRouter:
-    routes, worklist, pyramids = APIRouter(include_in_schema=False), site.worklist, Pyramids(site.scans)
+    routes, pyramids, turns = APIRouter(include_in_schema=False), Pyramids(site.scans), Turns(site.index)
 
     @routes.get("/")
     def worklist_page(query: Annotated[Query, fastapi.Query()]) -> HTMLResponse:
-        is_ready, (entries, drift), today = worklist.is_ready, site.entries_and_drift(), date.today()
+        site.keeper.catch_up()
+        today = date.today()
         values = {
-            "page": select(entries, worklist.cases, query),
+            "is_ready": site.index.is_ready,
+            "page": select(site.index, query),
             "query": query,
             "page_rows": PAGE_ROWS,
             "periods": {"Any day": None, "Today": today, "7 days": today - timedelta(6)},
-            "is_ready": is_ready,
-            "is_empty": not entries,
-            "drift": drift,
+            "is_empty": not site.index.select("SELECT 1 FROM rows LIMIT 1"),
+            "unfinished": site.jobs.unfinished(),
+            "unsaved": dict(site.jobs.unsaved),
+            "drift": Drift.of(site.index, site.bundle),
             "problems": site.problems(),
-            "case_error": worklist.case_error,
-            "has_cases": (site.out / CASES).exists(),
+            "table_error": site.keeper.problem,
+            "case_error": site.index.rule_error,
+            "has_cases": bool(site.index.rule),
             "manifest": site.bundle.manifest,
             "model_hash": site.bundle.hash,
             "folder": as_text(site.scans.path.absolute()),
             "shortened": site.scans.shortened,
             "is_watched": is_watched,
-            "scale_of": site.jobs.output.scale,
         }
         return HTMLResponse(
-            render("mil_engine", "worklist.html", url_of=url_of, advise=advise, worklist=worklist, **values)
+            render("mil_engine", "worklist.html", url_of=url_of, advise=advise, urgency_of=urgency_of, **values)
         )
 
     @routes.get("/next")
-    def next_slide(after: str = "") -> RedirectResponse:
-        """The next that is not yet reviewed: of the same case if it has one left, else down the worklist."""
-        entries, cases = worklist.entries(), worklist.cases
-        groups = by_urgency([entry for entry in entries if "unreviewed" in entry.filters], cases)
-        ids = [entry.slide_id for group in groups for entry in group]
-        ids = ids[ids.index(after) + 1 :] if after in ids else ids
-        ids = [name for name in ids if after in cases and cases.get(name) is cases[after]] or ids
-        return RedirectResponse(f"{url_of(ids[0])}/view" if ids else "/", 303)
+    def next_slide(browser: Browser, after: str = "") -> Response:
+        site.keeper.catch_up()
+        slide_id = turns.next(browser, after)
+        return _marked(RedirectResponse(f"{url_of(slide_id)}/view" if slide_id else "/", 303), browser)
 
     @routes.get("/slides/{slide_id}/view")
-    def slide(slide_id: str) -> HTMLResponse:
-        result, tiling, absence = site.answer(slide_id), None, ""
+    def slide(slide_id: str, browser: Browser) -> Response:
+        site.keeper.catch_up()
+        (entry, result), tiling, absence = site.answered(slide_id), None, ""
         try:
-            tiling = asdict(pyramids.of(result).tiling)
+            tiling = asdict(pyramids.of(entry).tiling)
         except InputError as error:
             absence = str(error)
-        entry, bundle = worklist.note(slide_id), site.jobs.scorer.bundle
+        turns.hold(browser, entry.slide_id)
+        folder = site.out / entry.slide_id
+        view = stored_view(folder, result)
+        if result.model_hash == site.bundle.hash:
+            view = view.model_copy(update={"card": site.bundle.card})
         values = {
-            "card": bundle.card if result.model_hash == bundle.hash else (),
-            "url": url_of(slide_id),
+            "entry": entry,
+            "url": url_of(entry.slide_id),
             "tiling": tiling,
             "absence": absence,
-            "case": worklist.cases.get(slide_id),
-            "downloads": {name: title for name, title in DOWNLOADS.items() if (site.out / slide_id / name).exists()},
-            "is_of_another_model": result.model_hash != bundle.hash,
-            "source": site.scans.shortened(result.source),
-            "when": entry and entry.when,
-            "worklist": worklist,
-            "url_of": url_of,
+            "case": case_of(site.index, entry.slide_id),
+            "downloads": {name: title for name, title in DOWNLOADS.items() if (folder / name).exists()},
+            "is_of_another_model": result.model_hash != site.bundle.hash,
+            "shortened": site.scans.shortened,
         }
-        shown = result.model_copy(update={"negative_class": entry and entry.negative_class})
-        return HTMLResponse(slide_page("station.html", shown, _scene(site, result), **values))
+        return _marked(HTMLResponse(slide_page("station.html", result, view, **values)), browser)
 
     @routes.get("/slides/{slide_id}/tiles/{zoom}/{column}_{row}.jpg")
     def tile(slide_id: str, zoom: int, column: int, row: int, content_hash: str = "") -> Response:
-        if content := pyramids.of(site.answer(slide_id, content_hash)).tile(zoom, column, row):
+        if content := pyramids.of(site.answered(slide_id, content_hash)[0]).tile(zoom, column, row):
             return Response(content, media_type="image/jpeg")
         raise HTTPException(404, "no such tile")
 

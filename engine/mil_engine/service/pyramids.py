@@ -12,8 +12,8 @@ from mil_engine.inputs.slides.slide import open_slide
 from mil_engine.inputs.source import Source
 from mil_engine.outputs.scene import jpeg
 from mil_engine.patching.squares import Squares
-from mil_engine.scoring.result import Result
-from mil_engine.service.scans import ScanFolder, SlideGoneError
+from mil_engine.records.entry import Entry
+from mil_engine.service.scan_folder import ScanFolder, SlideGoneError
 
 TILE_PX = 256
 MOST_READ_PX = 4096
@@ -33,7 +33,7 @@ class Pyramid:
     """An open slide. It closes when the last request lets go of it."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._fingerprint = source, source.fingerprint()
+        self._source, self._state = source, source.state()
         slide = open_slide(source.path)
         weakref.finalize(self, slide.close)
         self._squares, full = Squares(slide), slide.levels[0]
@@ -43,7 +43,7 @@ class Pyramid:
 
     @property
     def is_current(self) -> bool:
-        return self._source.fingerprint() == self._fingerprint
+        return self._source.state() == self._state
 
     def tile(self, zoom: int, column: int, row: int) -> bytes | None:
         """A JPEG, cut at the slide's edge. None where there is no such tile."""
@@ -80,13 +80,13 @@ class Pyramids:
             self._used, self._timer = set(), None
             self._close_idle_later()
 
-    def of(self, result: Result) -> Pyramid:
+    def of(self, entry: Entry) -> Pyramid:
         """Raises `InputError`, with a sentence for the page."""
-        key = result.slide_id, result.input_hash
-        if Source("", Path(result.source)).is_features:
+        key = entry.slide_id, entry.scan.content
+        if Source("", Path(entry.place.path)).is_features:
             raise SlideGoneError("It was scored from a feature file, which holds no pixels.")
         if not ((pyramid := self._open.get(key)) and pyramid.is_current):
-            pyramid = Pyramid(self._scans.slide_of(result))
+            pyramid = Pyramid(self._scans.slide_of(entry))
         with self._lock:
             self._open.pop(key, None)
             self._open = dict([*self._open.items(), (key, pyramid)][-MOST_OPEN:])

@@ -3,7 +3,6 @@
 import logging
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,9 +23,6 @@ from mil_engine.service.metrics import Metrics
 from mil_engine.service.watch import POLL_S, Watcher
 
 log = logging.getLogger(__name__)
-
-# A tile takes Python's lock dozens of times. While the worklist is built, it would wait 5 ms for it each time.
-SWITCH_S = 0.0005
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ def serve(scorer: Scorer, output: Output, settings: Settings, on_result: Callabl
         on_result(result)
 
     names = (host, *settings.allowed_hosts, *([] if is_loopback(host) else [socket.gethostname()]))
-    with listener, closing(Jobs(scorer, output, settings.queue, finished)) as jobs:
+    with listener, closing(Jobs(scorer, output, settings.queue, finished, settings.slides)) as jobs:
         access = Access(settings.token, frozenset(map(str.lower, names)))
         app = create_app(jobs, settings.slides, metrics, access, bool(settings.settle))
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
@@ -81,7 +77,6 @@ def serve(scorer: Scorer, output: Output, settings: Settings, on_result: Callabl
             finally:
                 server.should_exit = True
 
-        sys.setswitchinterval(SWITCH_S)
         log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         with ThreadPoolExecutor(1, "mil-watch") as pool:
             watching = pool.submit(keep_watch)

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,9 @@ from mil_engine.inputs.discover import name_passed_over, search
 from mil_engine.inputs.source import Source
 from mil_engine.outputs.folder import Output
 from mil_engine.scorer import IN_FLIGHT, Scorer
-from mil_engine.scoring.result import RESULT_FILE, Result
+from mil_engine.scoring.result import Result
 from mil_engine.service.jobs import Jobs, QueueFullError
-from mil_engine.service.scans import ScanFolder
+from mil_engine.service.scan_folder import ScanFolder
 
 log = logging.getLogger(__name__)
 
@@ -27,25 +28,21 @@ RETRY_UNSAVED_S = 30
 
 @dataclass
 class Seen:
-    state: list[tuple[int, int, int]]
-    """Of each of its files. The time of the last change tells a new file from one of the same size and date."""
+    state: str
+    changed_at: float
     since: float
     is_old: bool
-    """Whether it was there at the start, with a later result."""
+    """Whether it was there at the start, as the results folder has it."""
     slide_id: str | None = None
     """Once it has been handed over."""
     retry_at: float = 0
     retry_after: float = RETRY_UNSAVED_S
 
 
-def _state(source: Source) -> list[tuple[int, int, int]]:
-    return [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, source.files())]
-
-
 class Watcher:
     """Hands a slide to the queue once its files have stayed unchanged for `settle` seconds, and again after a change.
 
-    A writer that pauses for longer gets an error result for the unfinished file, which the finished one replaces.
+    A writer that pauses for longer gets a result for the unfinished file, which the finished one replaces.
     Old slides are checked against their results in spare time, so that a new one never waits for many of them.
     """
 
@@ -53,16 +50,15 @@ class Watcher:
         """`confined` passes over links that lead out of the folders."""
         self.folders, self.jobs, self.settle, self.confined = folders, jobs, settle, confined
         self._seen: dict[Path, dict[Source, Seen]] = {}
-        self._scans = {folder: ScanFolder(folder, jobs.scorer.options) for folder in folders}
+        self._scans = {folder: ScanFolder(folder) for folder in folders}
         self._lost: set[Path] = set()
         self._named: set[Path] = set()
-        self._results = jobs.scorer.outputs(jobs.output)[0].folder
+        self._index = jobs.keepers[0].ledger.index
         self._stop = threading.Event()
 
-    def _has_later_result(self, source: Source, state: list[tuple[int, int, int]]) -> bool:
-        with suppress(OSError):
-            return (self._results / source.name / RESULT_FILE).stat().st_mtime_ns > max(each[1] for each in state)
-        return False
+    def _stop_if_told(self) -> None:
+        if self._stop.is_set():
+            raise CancelledError
 
     def _look(self, folder: Path) -> None:
         if self._scans[folder].is_lost:
@@ -80,11 +76,12 @@ class Watcher:
             if self._stop.is_set():
                 return
             with suppress(OSError):  # renamed since it was listed
-                state, known = _state(source), before and before.get(source)
+                state, known = source.state(), before and before.get(source)
                 if known and known.state == state:
                     seen[source] = known
                 elif not self.confined or source.lies_within(folder):
-                    seen[source] = Seen(state, now, before is None and self._has_later_result(source, state))
+                    is_old = before is None and bool(self._index.ids("state", state + source.place))
+                    seen[source] = Seen(state, source.path.stat().st_ctime, now, is_old)
         self._seen[folder] = seen
 
     def _is_due(self, source: Source, seen: Seen, now: float) -> bool:
@@ -97,13 +94,15 @@ class Watcher:
         seen.retry_at, seen.retry_after = time.monotonic() + seen.retry_after, 2 * seen.retry_after
 
     def poll(self) -> None:
+        with suppress(CancelledError, OSError):  # the keeper reports a results folder that is lost
+            self._index.catch_up(self._stop_if_told)
         for folder in self.folders:
             self._look(folder)
         now = time.monotonic()
         present = (each for folder, seen in self._seen.items() if folder not in self._lost for each in seen.items())
         due = [(source, seen) for source, seen in present if self._is_due(source, seen, now)]
         # Slides that lay there at the start go last, and of those the latest first.
-        due.sort(key=lambda each: (each[1].is_old, -each[1].since, -each[1].state[0][2]))
+        due.sort(key=lambda each: (each[1].is_old, -each[1].since, -each[1].changed_at))
         for source, seen in due:
             is_late = time.monotonic() > now + SPARE_S
             if (
@@ -112,7 +111,7 @@ class Watcher:
                 or len(self.jobs.unfinished()) >= (IN_FLIGHT if seen.is_old else CAPACITY)
             ):
                 return
-            if seen.is_old and self.jobs.scorer.is_scored(source, self.jobs.output):
+            if seen.is_old and all(self.jobs.scorer.current(source, self.jobs.output)):
                 seen.slide_id = ""
                 continue
             try:

@@ -12,6 +12,8 @@ async function request(path, body, patienceMs = 30000) {
 
 // A form with `data-post` is sent as JSON, and shows a refusal in its <output>.
 function sendForms(onSent) {
+  // By the second click of a double one, another button may lie under the pointer.
+  document.addEventListener("click", (event) => event.detail > 1 && event.target.closest("[data-post] button") && event.preventDefault());
   document.addEventListener("submit", async (event) => {
     const form = event.target, output = form.querySelector("output");
     if (!form.dataset.post) return;
@@ -20,7 +22,9 @@ function sendForms(onSent) {
     form.ariaBusy = "true";
     output.value = "";
     try {
-      const response = await request(form.dataset.post, Object.fromEntries(new FormData(form, event.submitter)));
+      const said = { ...Object.fromEntries(new FormData(form, event.submitter)), case_id: event.submitter?.dataset.case };
+      const response = await request(form.dataset.post, said);
+      if ("reviewer" in said) localStorage.reviewer = said.reviewer;
       onSent(form, await response.json());
     } catch (error) {
       output.value = `Not saved: ${error.message}`;

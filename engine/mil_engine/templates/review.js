@@ -1,36 +1,19 @@
-const reviewForm = document.getElementById("review"), historyList = document.getElementById("history");
-const { note, reviewer, model_label: modelLabel } = reviewForm.elements;
+const reviewForm = document.getElementById("review"), { note, reviewer, content_hash: scan } = reviewForm.elements;
+const draft = `note ${location.pathname} ${scan.value}`; // so that a page which has to be reloaded loses no note
 
-function showReviews(reviews) {
-  historyList.replaceChildren(...reviews.reverse().map((review, index) => {
-    const item = document.createElement("li"), verdict = document.createElement("b");
-    const words = review.label === review.model_label ? "Agreed:" : "Corrected to";
-    verdict.textContent = `${index ? "Earlier:" : `✓ ${words}`} ${review.label}`;
-    const when = review.reviewed_at.slice(0, 16).replace("T", " ");
-    item.append(verdict, `\n${[review.reviewer, when].filter(Boolean).join(", ")}`, review.note && `\n${review.note}`);
-    if (!index && review.model_label !== modelLabel.value) {
-      item.append(`\nThe model then said ${review.model_label}, and now says ${modelLabel.value}.`);
-      item.classList.toggle("reopened", review.label !== modelLabel.value);
-    }
-    return item;
-  }));
-}
-
-sendForms((form, answer) => {
+sendForms((form) => {
   if (form !== reviewForm) return location.assign(document.getElementById("back").href);
-  localStorage.reviewer = reviewer.value;
   note.value = "";
-  showReviews(answer);
+  sessionStorage.removeItem(draft);
+  form.inert = true;
+  location.reload();
 });
+note.oninput = () => sessionStorage.setItem(draft, note.value);
 // Enter in the name would press the first button, and so agree.
 reviewer.onkeydown = (event) => event.key !== "Enter";
 addEventListener("beforeunload", (event) => note.value.trim() && event.preventDefault());
-addEventListener("pageshow", async () => {
+addEventListener("pageshow", () => {
+  note.value = sessionStorage.getItem(draft) ?? "";
   reviewer.value ||= localStorage.reviewer ?? "";
   document.getElementById("back").search = sessionStorage.worklist ?? "";
-  try {
-    showReviews(await (await request(reviewForm.dataset.post)).json());
-  } catch (error) {
-    reviewForm.querySelector("output").value = `Earlier reviews cannot be shown: ${error.message}`;
-  }
 });

@@ -11,8 +11,10 @@ const controlsIn = (element) => [...element.querySelectorAll("a, button, input")
 function freshest(old, now) {
   if (old && served.get(old) === now.outerHTML) return old;
   served.set(now, now.outerHTML);
-  const typed = old?.querySelector("input"), field = now.querySelector("input");
-  if (typed && field && typed.value !== typed.defaultValue) field.value = typed.value;
+  for (const typed of old?.querySelectorAll("input") ?? []) {
+    const field = now.querySelector(`input[name="${typed.name}"]`);
+    if (field && typed.value !== typed.defaultValue) field.value = typed.value;
+  }
   return now;
 }
 
@@ -79,7 +81,14 @@ document.addEventListener("click", (event) => {
   if (link.closest("#paging")) scrollTo(0, 0);
   followAddress();
 });
-sendForms(update);
+rows.addEventListener("focusin", ({ target }) => {
+  const name = target.form?.elements.reviewer;
+  if (name) name.value ||= localStorage.reviewer ?? "";
+});
+sendForms((form) => {
+  form.reset();
+  update();
+});
 addEventListener("popstate", followAddress);
 addEventListener("pageshow", followAddress);
 document.addEventListener("visibilitychange", () => document.hidden || update());

@@ -11,7 +11,6 @@ import numpy as np
 from mil_engine.cohort.folds import deal, hold_out, patients_per_class
 from mil_engine.cohort.slides import Slide
 from mil_engine.core.errors import CohortError, UsageError
-from mil_engine.core.storage import temporary_name
 from mil_engine.model.bundle import MANIFEST, Bundle, Manifest, write_manifest
 from mil_engine.model.checked import Checked
 from mil_engine.model.task import Task
@@ -103,13 +102,17 @@ def require_free(folder: Path, bundle: Bundle, is_rerun: bool) -> None:
         raise UsageError(f"{folder} is there already; give --adapt another name, or delete it")
 
 
+def require_same(folder: Path, manifest: Manifest) -> None:
+    if folder.exists() and Bundle.open(folder).manifest.model_dump() != manifest.model_dump():
+        raise UsageError(f"{folder} holds another model; give --adapt another name, or delete it")
+
+
 def write_bundle(folder: Path, bundle: Bundle, manifest: Manifest) -> None:
-    """A copy of `bundle` with `manifest`. It has its name only when it is whole."""
+    """A copy of `bundle` with `manifest`, unless that is there. It has its name only when it is whole."""
     if folder.exists():
-        if Bundle.open(folder).manifest.model_dump() != manifest.model_dump():
-            raise UsageError(f"{folder} holds another model; give --adapt another name, or delete it")
         return
-    draft = temporary_name(folder)
+    draft = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)  # that of a run which was killed
     try:
         draft.mkdir(parents=True)
         for name in manifest.files:

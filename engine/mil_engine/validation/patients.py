@@ -32,7 +32,7 @@ def _patient(
     """The truth never depends on the model: it is the highest class in `order`, or else that of the most slides."""
     findings = [label for label in labels if label or not task.has_negative] or [0]
     truth = max(findings, key=order.index) if order else mode(sorted(findings))
-    case = decide_case([*map(_slide_answer, scored)], unscored, task)
+    case = decide_case([*map(_slide_answer, scored)], unscored, task, order)
     wrong = 0 if truth else 1 + int(case.probabilities[1:].argmax())
     prediction = Prediction(
         replace(scored[0].slide, label=truth),

@@ -21,7 +21,7 @@ from mil_engine.outputs.folder import Output
 from mil_engine.scorer import Scorer
 from mil_engine.scoring.reading import VERSION
 from mil_engine.scoring.result import Result
-from mil_engine.validation.adapt import Adaptation, require_enough, require_free, write_bundle
+from mil_engine.validation.adapt import Adaptation, require_enough, require_free, require_same, write_bundle
 from mil_engine.validation.finished import EVALUATION_FILES, earlier_metrics, require_room
 from mil_engine.validation.metrics import Metrics, Reporting, all_metrics, headline
 from mil_engine.validation.operating import OperatingPoint
@@ -128,6 +128,7 @@ def validate(
     )
     seen = sorted({*manifest.trained_on, *more["slide_hashes"]})
     adapted = adapted.model_copy(update={"format_version": FORMAT_VERSION, "card": card, "trained_on": seen})
-    write_bundle(adapt.bundle, bundle, adapted)
+    require_same(adapt.bundle, adapted)
     Report(f"{bundle.name}, adapted as {adapt.bundle.name}", adapted, card, predictions, metrics, reporting).write(out)
+    write_bundle(adapt.bundle, bundle, adapted)  # last, since a rerun knows its own bundle by the report
     return metrics

@@ -17,8 +17,8 @@ from mil_engine.core.storage import digest, write_bytes
 from mil_engine.core.threads import Closing, one_ahead
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Bag, Origin
-from mil_engine.inputs.features.files import origin_of, write_features, written_from
-from mil_engine.inputs.register import STRANGER, Holder, Register
+from mil_engine.inputs.features.files import write_features, written_from
+from mil_engine.inputs.identity import identify
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle
@@ -28,6 +28,7 @@ from mil_engine.scoring.pipeline import Section, encode_section, open_section
 from mil_train.extraction.encoders.choice import EncoderChoice
 from mil_train.extraction.encoders.load import load_encoder
 from mil_train.extraction.encoders.runtime import start_encoder
+from mil_train.extraction.ids import FeatureIds
 from mil_train.extraction.twins import encode_twins
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Extracted:
 
 @dataclass(frozen=True)
 class Job:
-    register: Register
+    slide_id: str
     origin: Origin
     stamp: str
     section: Section | None
@@ -62,7 +63,7 @@ class Extractor:
 
     def __init__(self, out: Path, choice: EncoderChoice, options: SlideOptions) -> None:
         self.out, self.options, self._asked = out, options, choice.precision
-        self._closing = Closing()
+        self._closing, self._ids = Closing(), FeatureIds(out)
         self.encoder: Encoder
         self.recipe: Recipe
         first, stored = _first_features(out)
@@ -101,26 +102,23 @@ class Extractor:
             raise UsageError(f"{path} holds features of another recipe ({how}); choose another --out")
         return source
 
-    def _register(self, source: Source, content: str, stamp: str) -> Register:
-        def holder(slide_id: str) -> Holder | None:
-            if origin := origin_of(path := self.out / f"{slide_id}.h5"):
-                return Holder(origin.content)
-            if not path.exists():
-                return None
-            return Holder(content) if self._stored_source(path) in (stamp, "") else STRANGER  # "" if it is damaged
-
-        return Register(self.out, source, content, holder)
+    def _may_replace(self, stamp: str) -> Callable[[Path], bool]:
+        """Format 1 names no slide, and a damaged file has no stamp."""
+        return lambda path: self._stored_source(path) in (stamp, "")
 
     def _open(self, source: Source) -> Job:
-        stamp, content = digest(source.fingerprint(), self.options, self._asked), source.content()
-        register = self._register(source, content, stamp)
-        is_done = stamp == self._stored_source(self.out / f"{register.find().slide_id}.h5")
+        stamp = digest(source.fingerprint(), self.options, self._asked)
+        origin = Origin(
+            name=source.name, place=source.place, content=source.file_hash(), pixels=identify(source).content
+        )
+        slide_id = self._ids.find(origin, self._may_replace(stamp))
+        is_done = stamp == self._stored_source(self.out / f"{slide_id}.h5")
         section = (
             None
             if is_done
             else open_section(source.path, self.recipe, self.options, Seconds(), self._closing.stop_if_set)
         )
-        return Job(register, Origin(name=source.name, place=source.place, content=content), stamp, section)
+        return Job(slide_id, origin, stamp, section)
 
     def _write(self, job: Job, section: Section, progress: Progress) -> Extracted:
         encoded = encode_section(section, self.encoder, self.options, progress)
@@ -138,12 +136,12 @@ class Extractor:
             doubts=section.doubts,
             origin=job.origin,
         )
-        with job.register.writing() as entry:
-            write_bytes(self.out / "tissue" / f"{entry.slide_id}.jpg", image_bytes(tissue_picture(section), "JPEG"))
-            write_features(self.out / f"{entry.slide_id}.h5", bag, self.precision, job.stamp)
+        with self._ids.writing(job.origin, self._may_replace(job.stamp)) as slide_id:
+            write_bytes(self.out / "tissue" / f"{slide_id}.jpg", image_bytes(tissue_picture(section), "JPEG"))
+            write_features(self.out / f"{slide_id}.h5", bag, self.precision, job.stamp)
         damage = encoded.damaged and f"{encoded.damaged} left out as damaged"
         remarks = filter(None, (f"{len(features)} patches", damage, section.slide.note, *section.doubts))
-        return Extracted(entry.slide_id, "ok", "; ".join(map(str, remarks)))
+        return Extracted(slide_id, "ok", "; ".join(map(str, remarks)))
 
     def extract(self, sources: Iterable[Source], progress: Progress = no_progress) -> Iterator[Extracted]:
         """Go through the slides in order, past any bad one, skipping those already done."""
@@ -152,7 +150,7 @@ class Extractor:
             for source, opening in openings:
                 try:
                     if not (job := opening.result()).section:
-                        yield Extracted(job.register.find().slide_id, "skipped", "already extracted")
+                        yield Extracted(job.slide_id, "skipped", "already extracted")
                         continue
                     with closing(job.section.slide):
                         done = self._write(job, job.section, progress)

@@ -71,6 +71,9 @@ class Origin(Record):
     name: str
     place: str
     content: str
+    """A hash of the file's bytes."""
+    pixels: str = ""
+    """The scan's hash, from format 4 on."""
 
 
 @dataclass(frozen=True)

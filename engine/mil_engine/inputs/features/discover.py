@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mil_engine.core.errors import UsageError
-from mil_engine.inputs.discover import search, slides_at, source_of, sources_of, unique, walk
+from mil_engine.inputs.discover import Found, search, slides_at, source_of, sources_of, unique, walk
 from mil_engine.inputs.source import FEATURE_SUFFIXES, SLIDE_SUFFIXES, Source, strip_suffixes
 
 ONE_SLIDE_KEYS = {"features", "feats", "arr_0"}
@@ -56,16 +56,18 @@ def find_inputs(paths: Iterable[Path]) -> list[Source]:
     return unique(sources)
 
 
-def inputs_around(paths: Iterable[Path]) -> list[Source]:
-    """What lies below the named folders, and beside the named files and of their kind. What is gone is passed over."""
-    sources, beside = [], set()
+def inputs_around(paths: Iterable[Path]) -> Found:
+    """What lies below the named folders, and beside the named files and of their kind. What is gone is left out."""
+    around, beside = Found(), set()
     for path in paths:
         if path.is_dir():
-            sources += search(path).slides or [source for file in _feature_files(path) for source in _sources(file)]
+            found = search(path, is_inbox=True)
+            around.slides += found.slides or [source for file in _feature_files(path) for source in _sources(file)]
+            around.passed_over += found.passed_over
         else:
             beside.add((path.parent, FEATURE_SUFFIXES if Source("", path).is_features else SLIDE_SUFFIXES))
     for folder, suffixes in beside:
         with suppress(OSError):
             files = [path for path in folder.glob("[!.]*") if path.name.lower().endswith(suffixes) and path.is_file()]
-            sources += find_inputs(files)
-    return list({(source.place, source.member): source for source in sources}.values())
+            around.slides += find_inputs(files)
+    return around

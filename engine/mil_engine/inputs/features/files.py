@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from mil_engine.core import limits
 from mil_engine.core.arrays import Floats, Ints
-from mil_engine.core.errors import InputError, first_line
+from mil_engine.core.errors import Fault, InputError, first_line
 from mil_engine.core.storage import replacing, require_version
 from mil_engine.inputs.features.bag import Bag, Layout, Origin, Twins
 from mil_engine.inputs.features.torch_tensor import read_tensor
 from mil_engine.inputs.source import Source
 from mil_engine.model.recipe import PeerRecipe, Recipe
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FEATURE_KEYS = ("features", "feats")
 OLD_STAMP_UM, OLD_STAMP_STEP = 256.0, 224
 
@@ -206,7 +206,7 @@ def read_features(source: Source, mpp: float | None = None) -> Bag:
     """`mpp` is the slide's scale, for files that do not state it. Raises `InputError`, without the file's name."""
     path = source.path
     if not path.is_file():
-        raise InputError("no such file; check the path")
+        raise InputError("no such file; check the path", Fault.MISSING)
     try:
         match path.suffix.lower():
             case ".pt":

@@ -8,7 +8,7 @@ from PIL import Image
 
 from mil_engine.core import limits
 from mil_engine.core.arrays import Ints, Pixels
-from mil_engine.core.errors import DamagedTileError, InputError
+from mil_engine.core.errors import DamagedTileError, Fault, InputError
 from mil_engine.inputs.slides.levels import Level
 
 GLASS = 255
@@ -30,7 +30,10 @@ class Tiles(ABC):
 
     def __init__(self, level: Level, width: int, height: int, most_pixels: int = limits.TILE_PIXELS) -> None:
         if not 0 < width * height <= most_pixels:
-            raise InputError(f"tiles of {width} x {height} px are outside the limit; convert it to a tiled pyramid")
+            raise InputError(
+                f"tiles of {width} x {height} px are outside the limit; convert it to a tiled pyramid",
+                Fault.UNSUPPORTED,
+            )
         self.level, self.width, self.height = level, width, height
         self.columns, self.rows = -(-level.width // width), -(-level.height // height)
 
@@ -86,6 +89,10 @@ class SlideFile(ABC):
     @abstractmethod
     def tiles(self, level: Level, side: int) -> Tiles:
         """The level's own tiles or, where they are out of reach, squares of `side` pixels."""
+
+    @abstractmethod
+    def pixel_hash(self) -> str:
+        """Of the scanned pixels alone, so no name, header or label image changes it."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -14,11 +14,13 @@ from wsidicom.geometry import Point
 from wsidicom.instance import ImageData
 
 from mil_engine.core.arrays import Pixels
-from mil_engine.core.errors import DamagedTileError, InputError, first_line
+from mil_engine.core.errors import DamagedTileError, Fault, InputError, first_line
+from mil_engine.core.storage import digest
 from mil_engine.inputs.slides.base import NOT_RGB, SlideFile, Tiles
 from mil_engine.inputs.slides.jpeg import decode_jpeg, stream_head, without_jfif
 from mil_engine.inputs.slides.levels import Level, true_downsample
 from mil_engine.inputs.slides.planes import sharpest
+from mil_engine.inputs.slides.sampling import MANY_SAMPLES, RAW_SAMPLES, stored_hash
 
 LEAST_STEP = 0.1  # between levels, in log µm/px
 
@@ -37,7 +39,7 @@ def _decode_jpeg2000(stream: bytes, said_ycbcr: bool) -> Pixels:
 class DicomTiles(Tiles):
     def __init__(self, image: ImageData, level: Level, z: float) -> None:
         if image.samples_per_pixel != 3 or image.bits != 8:
-            raise InputError(NOT_RGB)
+            raise InputError(NOT_RGB, Fault.NOT_BRIGHTFIELD)
         super().__init__(level, image.tile_size.width, image.tile_size.height)
         self._image, self._is_rgb = image, image.photometric_interpretation == "RGB"
         self._layer = min(image.focal_planes, key=lambda plane: abs(plane - z)), image.default_path
@@ -71,7 +73,7 @@ def _require_whole(headers: Sequence[pydicom.Dataset]) -> None:
         tiles = -(-first.TotalPixelMatrixColumns // first.Columns) * -(-first.TotalPixelMatrixRows // first.Rows)
         is_full = first.get("DimensionOrganizationType") == "TILED_FULL"
         if len(numbers) < total or (is_full and sum(part.NumberOfFrames for part in parts) < tiles):
-            raise InputError("a part of this DICOM series is missing; copy all of its files")
+            raise InputError("a part of this DICOM series is missing; copy all of its files", Fault.DAMAGED)
 
 
 def _files_by_level(series: Sequence[Path]) -> list[dict[Path, pydicom.Dataset]]:
@@ -79,7 +81,7 @@ def _files_by_level(series: Sequence[Path]) -> list[dict[Path, pydicom.Dataset]]
     headers = {path: pydicom.dcmread(path, stop_before_pixels=True) for path in series}
     scans = {path: header for path, header in headers.items() if "VOLUME" in header.get("ImageType", ())}
     if not scans:
-        raise InputError("this DICOM series holds no whole-slide scan; copy all of its files")
+        raise InputError("this DICOM series holds no whole-slide scan; copy all of its files", Fault.DAMAGED)
     _require_whole(list(scans.values()))
     widths = sorted({header.TotalPixelMatrixColumns for header in scans.values()}, reverse=True)
     return [{path: each for path, each in scans.items() if each.TotalPixelMatrixColumns == width} for width in widths]
@@ -92,12 +94,15 @@ def _require_one_scan(stored: Sequence[WsiDicom], by_level: Sequence[dict[Path, 
         images = {header.get("ConcatenationUID") or header.SOPInstanceUID for header in headers.values()}
         planes = {z for each in level.levels[0].instances.values() for z in each.image_data.focal_planes}
         if len(images) > len(planes) or len(level.pyramids) > 1 or (steps < LEAST_STEP).any():
-            raise InputError("this DICOM series holds several scans; put each in a series of its own")
+            raise InputError(
+                "this DICOM series holds several scans; put each in a series of its own", Fault.UNSUPPORTED
+            )
 
 
 class DicomSlide(SlideFile):
     def __init__(self, series: Sequence[Path]) -> None:
         by_level = _files_by_level(series)
+        self._finest = list(by_level[0])
         with ExitStack() as opened:
             # Each by itself, since wsidicom takes only pyramids of powers of two.
             stored = [opened.enter_context(WsiDicom.open(list(files))) for files in by_level]
@@ -121,6 +126,16 @@ class DicomSlide(SlideFile):
 
     def tiles(self, level: Level, side: int) -> Tiles:
         return self._plane(level, self._z)
+
+    def pixel_hash(self) -> str:
+        """A file's pixel data follow its header."""
+        hashes = []
+        for path in self._finest:
+            with path.open("rb") as file:
+                is_compressed = pydicom.dcmread(file, stop_before_pixels=True).file_meta.TransferSyntaxUID.is_compressed
+                start, samples = file.tell(), MANY_SAMPLES if is_compressed else RAW_SAMPLES
+            hashes.append(stored_hash(path, [start], [path.stat().st_size - start], samples))
+        return digest(sorted(hashes))
 
     def close(self) -> None:
         self._opened.close()

@@ -9,15 +9,19 @@ import openslide
 
 from mil_engine.core.arrays import Pixels
 from mil_engine.core.errors import DamagedTileError
+from mil_engine.core.storage import digest
 from mil_engine.inputs.slides.base import SlideFile, Tiles, on_glass
 from mil_engine.inputs.slides.levels import Level, true_downsample
+from mil_engine.inputs.slides.sampling import RAW_SAMPLES, decoded_hash, stored_hash
 from mil_engine.inputs.slides.tiff import TiffSlide
 from mil_engine.inputs.slides.tiff_tiles import TiffTiles
+from mil_engine.inputs.source import Source
 
 log = logging.getLogger(__name__)
 
 ROUNDING = 3  # grey levels by which two sound decoders may differ
 MAX_REGION_PX = 4096
+HASHED_PIXELS = 1 << 20
 
 
 class RegionTiles(Tiles):
@@ -115,6 +119,16 @@ class OpenSlideFile(SlideFile):
             if error > ROUNDING:
                 return False
         return True
+
+    def pixel_hash(self) -> str:
+        """Where the stored tiles are out of reach, it is of a whole coarse level, or else of the files."""
+        if self._tiff:
+            return self._tiff.pixel_hash()
+        level = next((each for each in self.levels if each.width * each.height <= HASHED_PIXELS), self.levels[-1])
+        if max(level.width, level.height) <= MAX_REGION_PX:
+            return digest(self._handle.dimensions, decoded_hash(self.region(level, 0, 0, level.width, level.height)))
+        files = Source("", self._path).files()
+        return digest([stored_hash(path, [0], [path.stat().st_size], RAW_SAMPLES) for path in files])
 
     def close(self) -> None:
         self._handle.close()

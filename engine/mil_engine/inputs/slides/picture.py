@@ -5,9 +5,10 @@ from pathlib import Path
 from PIL import Image
 
 from mil_engine.core.arrays import Pixels
-from mil_engine.core.errors import InputError
+from mil_engine.core.errors import Fault, InputError
 from mil_engine.inputs.slides.base import NOT_RGB, SlideFile, Tiles, on_glass
 from mil_engine.inputs.slides.levels import Level
+from mil_engine.inputs.slides.sampling import decoded_hash
 
 TILE_PX = 512
 
@@ -27,12 +28,15 @@ class PictureSlide(SlideFile):
     def __init__(self, path: Path) -> None:
         with Image.open(path, formats=["PNG", "JPEG"]) as image:
             if image.mode not in ("RGB", "RGBA", "P"):
-                raise InputError(NOT_RGB)
+                raise InputError(NOT_RGB, Fault.NOT_BRIGHTFIELD)
             self._pixels = on_glass(image.convert("RGBA"))
         self.levels, self.mpp = [Level(0, *image.size, 1)], None
 
     def tiles(self, level: Level, side: int) -> Tiles:
         return PictureTiles(self._pixels, level)
+
+    def pixel_hash(self) -> str:
+        return decoded_hash(self._pixels)
 
     def close(self) -> None:
         """The file is closed already."""

@@ -8,7 +8,8 @@ from itertools import accumulate, product
 import numpy as np
 
 from mil_engine.core.arrays import Pixels
-from mil_engine.core.errors import InputError
+from mil_engine.core.errors import Fault, InputError
+from mil_engine.core.storage import digest
 from mil_engine.inputs.slides.base import GLASS, SlideFile, Tiles
 from mil_engine.inputs.slides.levels import Level
 
@@ -49,7 +50,7 @@ class SideBySide(SlideFile):
     def __init__(self, scenes: Sequence[SlideFile]) -> None:
         self._scenes, self.mpp = scenes, scenes[0].mpp
         if any(self.mpp and scene.mpp and abs(scene.mpp[0] / self.mpp[0] - 1) > MPP_SLACK for scene in scenes):
-            raise InputError("its scenes differ in µm/px; export each as a file of its own")
+            raise InputError("its scenes differ in µm/px; export each as a file of its own", Fault.UNSUPPORTED)
         self._by_downsample = [{level.downsample: level for level in scene.levels} for scene in scenes]
         shared = sorted(set.intersection(*map(set, self._by_downsample)))
         step = round(shared[-1])
@@ -64,6 +65,9 @@ class SideBySide(SlideFile):
         for scene, edge, levels in zip(self._scenes, self._edges, self._by_downsample, strict=True):
             parts.append((round(edge / level.downsample), scene.tiles(levels[level.downsample], side)))
         return Retiled(level, parts)
+
+    def pixel_hash(self) -> str:
+        return digest([scene.pixel_hash() for scene in self._scenes])
 
     def close(self) -> None:
         for scene in self._scenes:

@@ -6,7 +6,7 @@ from pathlib import Path
 import openslide
 
 from mil_engine.core import limits
-from mil_engine.core.errors import InputError, UsageError, first_line
+from mil_engine.core.errors import Fault, InputError, UsageError, first_line
 from mil_engine.inputs.series import series_of
 from mil_engine.inputs.slides.base import SlideFile
 from mil_engine.inputs.slides.openslide_file import OpenSlideFile
@@ -40,9 +40,11 @@ class SlideOptions:
 
 def open_slide(path: Path) -> SlideFile:
     if path.exists() and path.suffix.lower() in UNREAD_SUFFIXES:
-        raise InputError(f"passed over, as {path.suffix} files cannot be read; convert it to OME-TIFF or DICOM")
+        raise InputError(
+            f"passed over, as {path.suffix} files cannot be read; convert it to OME-TIFF or DICOM", Fault.UNSUPPORTED
+        )
     if not path.is_file():
-        raise InputError("no such file; check the path")
+        raise InputError("no such file; check the path", Fault.MISSING)
     try:
         slide = _open(path)
     except InputError:
@@ -51,7 +53,7 @@ def open_slide(path: Path) -> SlideFile:
         remedy = "check that it was copied whole"
         if path.suffix.lower() == ".czi":
             remedy += ", and if it is compressed with JPEG XR, which cannot be read, export it with zstd"
-        raise InputError(f"not a readable slide ({first_line(error)}); {remedy}") from error
+        raise InputError(f"not a readable slide ({first_line(error)}); {remedy}", Fault.DAMAGED) from error
     full = slide.levels[0]
     if max(full.width, full.height) > limits.SLIDE_SIDE_PX:
         slide.close()
@@ -87,9 +89,11 @@ def microns_per_pixel(slide: SlideFile, options: SlideOptions) -> tuple[float, b
     if slide.mpp and all(low <= value <= high for value in slide.mpp):
         x, y = slide.mpp
         if abs(x / y - 1) > SQUARE_PIXEL_SLACK:
-            raise InputError(f"its pixels are not square ({x:.4g} x {y:.4g} µm); if that is wrong, give --force-mpp")
+            raise InputError(
+                f"its pixels are not square ({x:.4g} x {y:.4g} µm); if that is wrong, give --force-mpp", Fault.NO_SCALE
+            )
         return x, False
     if options.mpp:
         return options.mpp, True
     stated = f"states an implausible {slide.mpp[0]:.3g} µm/px" if slide.mpp else "states no µm/px"
-    raise InputError(f"the file {stated}; give the scanner's value with --mpp")
+    raise InputError(f"the file {stated}; give the scanner's value with --mpp", Fault.NO_SCALE)

@@ -5,12 +5,14 @@ import threading
 from pathlib import Path
 
 import tifffile
-from tifffile import PHOTOMETRIC
+from tifffile import COMPRESSION, PHOTOMETRIC
 
 from mil_engine.core import limits
+from mil_engine.core.storage import digest
 from mil_engine.inputs.slides.base import SlideFile, Tiles
 from mil_engine.inputs.slides.levels import Level, true_downsample
 from mil_engine.inputs.slides.planes import sharpest
+from mil_engine.inputs.slides.sampling import FEW_SAMPLES, RAW_SAMPLES, stored_hash
 from mil_engine.inputs.slides.scenes import Retiled, SideBySide
 from mil_engine.inputs.slides.tiff_layout import Scene, find_scenes, is_described, size_of
 from mil_engine.inputs.slides.tiff_tiles import Picture, TiffTiles, is_readable
@@ -47,6 +49,12 @@ class TiffSlide(SlideFile):
     def tiles(self, level: Level, side: int) -> Tiles:
         tiles = TiffTiles(self._lock, self._pyramid[level.index], level)
         return tiles if tiles.width * tiles.height <= limits.TILE_PIXELS else Retiled(level, [(0, tiles)])
+
+    def pixel_hash(self) -> str:
+        path, pages = Path(self._tiff.filehandle.path), self._pyramid[0]
+        samples = RAW_SAMPLES if pages[0].compression == COMPRESSION.NONE else FEW_SAMPLES
+        hashes = [stored_hash(path, page.dataoffsets, page.databytecounts, samples) for page in pages]
+        return digest(size_of(pages[0]), hashes)
 
     def close(self) -> None:
         self._tiff.close()

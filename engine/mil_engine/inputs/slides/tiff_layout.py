@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 from tifffile import TiffPage
 
-from mil_engine.core.errors import InputError
+from mil_engine.core.errors import Fault, InputError
 from mil_engine.inputs.slides.base import NOT_RGB
 from mil_engine.inputs.slides.levels import Level
 from mil_engine.inputs.slides.likeness import show_the_same
@@ -73,9 +73,9 @@ def _planes(level: tifffile.TiffPageSeries, colours: list[int]) -> list[Picture]
     stacked = {axis: count for axis, count in level.sizes.items() if axis[0] in "cdt" or axis == "sequence"}
     pages = [page.aspage() for page in level.pages if page is not None]
     if stacked.keys() - {"channel", "depth"} or stacked.get("channel", 3) != 3:
-        raise InputError(NOT_RGB)
+        raise InputError(NOT_RGB, Fault.NOT_BRIGHTFIELD)
     if len(pages) != np.prod([*stacked.values()]):
-        raise InputError("not all of its planes are in this file; export it as one tiled OME-TIFF")
+        raise InputError("not all of its planes are in this file; export it as one tiled OME-TIFF", Fault.UNSUPPORTED)
     places = np.arange(len(pages)).reshape([*stacked.values()])
     if "channel" in stacked:
         places = np.moveaxis(places, [*stacked].index("channel"), -1)[..., colours]
@@ -100,7 +100,10 @@ class Listed:
         by_level = (_planes(level, _colour_order(self.pixels)) for level in self.series.levels)
         planes = [list(pyramid) for pyramid in zip(*by_level, strict=True)]
         if not all(_look_alike(one[0], other[0], 1) for one, other in pairwise(planes)):
-            raise InputError("its stack holds different pictures, not focal planes; export each as a file of its own")
+            raise InputError(
+                "its stack holds different pictures, not focal planes; export each as a file of its own",
+                Fault.UNSUPPORTED,
+            )
         return Scene(planes, self.mpp)
 
 
@@ -110,7 +113,7 @@ def _described_scenes(tiff: tifffile.TiffFile) -> Found:
     images = images if isinstance(images, list) else [images]
     unit = MICRONS_PER_NAME.get((tiff.imagej_metadata or {}).get("unit", ""))
     if images and len(images) != len(tiff.series):
-        raise InputError("not all of its images are in this file; export it as one tiled OME-TIFF")
+        raise InputError("not all of its images are in this file; export it as one tiled OME-TIFF", Fault.UNSUPPORTED)
     described: list[dict[str, object]] = [each["Pixels"] for each in images] or [{} for _ in tiff.series]
     listed = [
         Listed(series, pixels, _ome_mpp(pixels) or _tagged_mpp(series.keyframe, unit))
@@ -118,7 +121,7 @@ def _described_scenes(tiff: tifffile.TiffFile) -> Found:
     ]
     scans = [each for each in listed if len(listed) == 1 or not NOT_A_SCAN.search(each.series.name)]
     if not scans:
-        raise InputError("it holds only a label or an overview; export the scan itself")
+        raise InputError("it holds only a label or an overview; export the scan itself", Fault.UNSUPPORTED)
     unsure = []
     if stated := [each for each in scans if each.mpp]:
         finest = min(stated, key=lambda each: each.mpp or ())
@@ -127,7 +130,9 @@ def _described_scenes(tiff: tifffile.TiffFile) -> Found:
         unsure = [each for each in unsure if not _has_label_size(each.series.keyframe, finest.series.keyframe)]
         scans = [each for each in stated if each.mpp and each.mpp[0] < OVERVIEW_FROM * finest.mpp[0]]
     elif len(scans) > 1:
-        raise InputError("it holds several images and no µm/px, so a scan cannot be told from a label; export one")
+        raise InputError(
+            "it holds several images and no µm/px, so a scan cannot be told from a label; export one", Fault.UNSUPPORTED
+        )
     return [each.scene() for each in scans], [each.series.keyframe for each in unsure]
 
 
@@ -172,7 +177,9 @@ def _plain_scenes(pages: list[TiffPage], vendor: str | None) -> Found:
         ):
             scene.planes.append([(page,)])
         elif page.imagewidth > first.imagewidth and own and mpp and OVERVIEW_FROM * own[0] < mpp[0]:
-            raise InputError("its first image is only an overview; export the scan alone, or as OME-TIFF")
+            raise InputError(
+                "its first image is only an overview; export the scan alone, or as OME-TIFF", Fault.UNSUPPORTED
+            )
         elif page.is_reduced or (is_aperio and not page.is_tiled):
             continue
         elif _is_same_scale(own, mpp) and not _has_label_size(page, first):
@@ -189,7 +196,7 @@ def find_scenes(tiff: tifffile.TiffFile, vendor: str | None) -> Found:
     file.seek(tiff.pages.next_page_offset or 0)
     cut_off = any(file.read(tiff.tiff.offsetsize))
     if cut_off or any(np.add(page.dataoffsets, page.databytecounts).max() > file.size for page in pages):
-        raise InputError("the file is cut off; copy it again")
+        raise InputError("the file is cut off; copy it again", Fault.DAMAGED)
     return _described_scenes(tiff) if is_described(tiff) else _plain_scenes(pages, vendor)
 
 

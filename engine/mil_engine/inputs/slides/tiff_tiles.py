@@ -10,7 +10,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
 
 from mil_engine.core import limits
 from mil_engine.core.arrays import Pixels
-from mil_engine.core.errors import DamagedTileError, InputError, first_line
+from mil_engine.core.errors import DamagedTileError, Fault, InputError, first_line
 from mil_engine.inputs.slides.base import NOT_RGB, Tiles, on_glass
 from mil_engine.inputs.slides.jpeg import decode_into, decode_jpeg, stream_head
 from mil_engine.inputs.slides.levels import Level
@@ -36,13 +36,13 @@ class TiffTiles(Tiles):
 
     def __init__(self, lock: threading.Lock, picture: Picture, level: Level) -> None:
         if not is_readable(picture):
-            raise InputError(NOT_RGB)
+            raise InputError(NOT_RGB, Fault.NOT_BRIGHTFIELD)
         self._lock, self._page = lock, (page := picture[0])
         shape = (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, page.rowsperstrip)
         super().__init__(level, *shape, limits.TILE_PIXELS if page.is_tiled else limits.STRIP_PIXELS)
         count, apart = self.columns * self.rows, page.shaped[0]
         if any(not len(each.dataoffsets) == len(each.databytecounts) == count * apart for each in picture):
-            raise InputError("its table of tiles is damaged; copy the file again")
+            raise InputError("its table of tiles is damaged; copy the file again", Fault.DAMAGED)
         self._parts = [(each, plane * count) for each in picture for plane in range(apart)]
         self.byte_counts = np.reshape(page.databytecounts[:count], (self.rows, self.columns))
         is_rgb = page.photometric == PHOTOMETRIC.RGB and len(self._parts) == 1

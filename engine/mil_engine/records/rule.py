@@ -1,0 +1,45 @@
+"""`.cases.json`: how a results folder's slides make cases. Whatever adds a result there follows it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+from mil_engine.cohort.grouping import Grouping
+from mil_engine.core.errors import UsageError
+from mil_engine.core.records import Record, read_record
+from mil_engine.inputs.source import Source
+from mil_engine.model.task import Task
+
+RULE_FILE = ".cases.json"
+
+
+class CaseRule(Record):
+    format_version: int = 2
+    grouping: Grouping
+    task: Task
+    class_order: list[str] = []
+    """From the lowest grade up, if the classes are grades."""
+    inputs: list[Path] = []
+    """The folders and files that were scanned, the first first."""
+
+    @classmethod
+    def stored(cls, folder: Path) -> Self | None:
+        try:
+            return read_record(cls, folder / RULE_FILE)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{folder / RULE_FILE}: damaged; delete it, and give the case option again") from error
+
+
+def with_inputs(earlier: Iterable[Path], inputs: Iterable[Path], is_chosen: bool) -> list[Path]:
+    """A folder for which the case option `is_chosen` takes the place of those inside it.
+
+    One file stands for those of its kind beside it.
+    """
+    inputs = [path.absolute() for path in inputs]
+    folders = {path for path in inputs if path.is_dir()}
+    found: dict[object, Path] = {}
+    for path in (*(each for each in earlier if not (is_chosen and folders.intersection(each.parents))), *inputs):
+        found[(path.parent, Source("", path).is_features) if path.is_file() else path] = path
+    return list(found.values())
