@@ -10,11 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx2
+import numpy as np
+import tifffile
 import uvicorn
 
 from helpers import wait_for
 from mil_engine import Result, Scorer
+from mil_engine.cohort.grouping import Grouping
 from mil_engine.outputs.folder import Output
+from mil_engine.scorer import group_cases
 from mil_engine.service.app import Access, create_app
 from mil_engine.service.jobs import Jobs
 from mil_engine.service.metrics import Metrics
@@ -55,9 +59,18 @@ class Station:
         self.settle()
 
 
+def de_identify(path):
+    """Another header, and another label image, as a tool leaves that strips a patient's name."""
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        tiff.pages[0].tags["ImageDescription"].overwrite(tiff.pages[0].description + "|Filename = unknown")
+    with tifffile.TiffWriter(path, append=True) as tiff:
+        tiff.write(np.zeros((48, 64, 3), np.uint8), description="Aperio\nlabel 64x48", subfiletype=1, metadata=None)
+
+
 @contextmanager
-def serving(bundle, folder, token=None):
+def serving(bundle, folder, token=None, by_folder=False):
     (slides := folder / "slides").mkdir(exist_ok=True)
+    group_cases(bundle, Output(folder / "out"), Grouping(by_folder=by_folder), [slides])
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         closing(Jobs(Scorer(bundle), Output(folder / "out", is_watched=True), 64, lambda _: None, slides)) as jobs,

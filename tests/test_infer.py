@@ -178,7 +178,7 @@ def test_a_full_disk_leaves_nothing_that_looks_finished(lab, scorer, tmp_path, m
             "mil-infer", lab.slide(13), "--model", lab.bundle, "--out", tmp_path, "--precision", "fp32", status=1
         )
     assert "No space left" in done.stderr
-    assert not any((tmp_path / "slide_13").iterdir())
+    assert [path.name for path in (tmp_path / "slide_13").iterdir()] == ["scan.json"]
     assert scorer.score(lab.slide(13), tmp_path).label == "tumor"
 
 

@@ -461,3 +461,48 @@ def test_a_click_on_a_piece_shows_it_in_the_viewer_and_in_the_report(station, pa
         assert x > 1280 and y > 960
     page.goto(station.address)
     expect(page.locator("table")).to_contain_text("1 of 4 pieces positive")
+
+
+def test_a_key_or_a_button_that_is_pressed_twice_acts_once(lab, station, page):
+    for name in "xy":
+        (station.slides / f"{name}.svs").write_bytes(name.encode())
+    station.drop(lab.slide(12), "a.svs")
+    page.goto(f"{station.address}/slides/a/view")
+    page.get_by_label("Note").fill("lower edge")
+    page.get_by_role("button", name="Agree").focus()
+    for _ in range(2):
+        page.keyboard.press("Enter")
+        expect(page.locator("#history li")).to_have_text([re.compile("lower edge")])
+    page.goto(station.address)
+    page.get_by_role("button", name="Dismiss").first.hover()
+    for count in (1, 2):
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        expect(page.locator("#filters")).to_contain_text("Failed 1")
+        page.get_by_role("button", name="Dismiss").hover()
+    assert "Failed <b>1</b>" in station.client.get("/").text
+    assert len(station.client.get("/slides/a/reviews").json()) == 1
+
+
+def test_a_stale_page_keeps_its_note_and_can_settle_a_disagreement_or_withdraw(lab, tmp_path, page):
+    with serving(lab.bundle, tmp_path, by_folder=True) as station:
+        station.drop(lab.slide(12), "P1/a.svs")
+        station.drop(lab.slide(12).parent.parent / "labels.csv", "P1/broken.svs")
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.goto(f"{station.address}/slides/a/view")
+        station.review("a", "tumor", reviewer="R1")
+        page.get_by_label("Note").fill("reactive")
+        page.get_by_role("button", name="Agree").click()
+        expect(page.locator("#review output")).to_contain_text("R1 has reviewed it meanwhile (Corrected to tumor)")
+        page.reload()
+        follow(page.get_by_role("button", name="Agree"))
+        assert "reviewers disagree" in page.inner_text("#answer") and "reactive" in page.inner_text("#history")
+        page.get_by_label("settles it").check()
+        follow(page.get_by_role("button", name="Agree"))
+        assert "Confirmed as normal" in page.inner_text("#standing")
+        page.goto(station.address)
+        page.get_by_label("Reason").fill("scanned again")
+        page.get_by_role("button", name="Withdraw from P1").click()
+        expect(page.locator(".case")).to_contain_text("Case P1: normal 0 of 1 slide positive, 1 withdrawn")
+        page.get_by_role("button", name="Restore to P1").click()
+        expect(page.locator(".case")).to_contain_text("Case P1: no answer")

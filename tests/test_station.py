@@ -10,7 +10,6 @@ import numpy as np
 import openslide
 import pytest
 import tifffile
-from mil_engine.service.query import Query, select
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 

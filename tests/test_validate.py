@@ -130,6 +130,20 @@ def test_adapting_mends_a_shifted_site_and_its_intervals_hold_on_new_slides(mode
     assert "adapted on them" in cli("mil-validate", *given, "--model", "site.mil", "--out", "again", status=1).stderr
 
 
+@pytest.mark.parametrize("moment", ["report.Report.write", "adapt.write_manifest"])
+def test_adapting_goes_on_after_a_kill(model, tmp_path, moment):
+    given = *site(tmp_path, 24, 1), "--model", model, "--adapt", tmp_path / "site.mil", "--out", tmp_path / "v"
+    script = f"""
+import os
+from unittest.mock import patch
+from mil_engine.cli.validate import main
+with patch("mil_engine.validation.{moment}", lambda *_: os._exit(9)):
+    main()"""
+    assert subprocess.run([sys.executable, "-c", script, *map(str, given)], check=False).returncode == 9
+    cli("mil-validate", *given)
+    assert Bundle.open(tmp_path / "site.mil").manifest.card.adapted_on and not list(tmp_path.rglob("*.partial"))
+
+
 def test_a_slides_own_label_does_not_move_its_cross_validated_answer(model, tmp_path):
     given = site(tmp_path, 30, 1)
     cli("mil-validate", *given, "--model", model, "--adapt", "a.mil", "--out", "a")

@@ -31,7 +31,8 @@ def merged(ledger: Ledger, entries: Sequence[Entry]) -> Entry:
         if other.damage:
             continue
         ledger.add_reviews(kept, other.reviews, in_order_of_time=True)
-        scan, places = kept.scan, {place.path: place for place in (*other.scan.places, *kept.scan.places)}
+        scan, copies = kept.scan, filter(Place.is_there, other.scan.places)
+        places = {place.path: place for place in (*copies, *scan.places)}
         changes = {
             "content": scan.content or other.scan.content,
             "former": sorted({*scan.former, *other.scan.former}),

@@ -35,9 +35,11 @@ class CaseRule(Record):
 def with_inputs(earlier: Iterable[Path], inputs: Iterable[Path], is_chosen: bool) -> list[Path]:
     """A folder for which the case option `is_chosen` takes the place of those inside it.
 
-    One file stands for those of its kind beside it.
+    One file stands for those of its kind beside it. Its folder is a case, and stays one when it is named later.
     """
-    inputs = [path.absolute() for path in inputs]
+    earlier, inputs = list(earlier), [path.absolute() for path in inputs]
+    cases = {path.parent for path in earlier if path.is_file() and not is_chosen}
+    inputs = [path for path in inputs if path not in cases or any(each.is_dir() for each in path.iterdir())]
     folders = {path for path in inputs if path.is_dir()}
     found: dict[object, Path] = {}
     for path in (*(each for each in earlier if not (is_chosen and folders.intersection(each.parents))), *inputs):
