@@ -34,7 +34,7 @@ def fill(out, result, count):
         copy = result.model_copy(update=changes | {"label": other if chance >= 0.5 else first})
         seen = {"model_label": copy.label, "model_hash": copy.model_hash, "content_hash": place.content}
         review = Review(label=first, note="a note", reviewer="R1", reviewed_at=copy.scored_at, **seen)
-        scan = Scan(content=place.content, places=[place])
+        scan = Scan(content=place.content, places=[place], cases={"folder": [f"case{number // 4}"]})
         entry = Entry(slide_id=name, scan=scan, result=copy, reviews=[review] * (number % 2))
         (out / name).mkdir()
         (out / name / "result.json").write_text(copy.model_dump_json())

@@ -29,8 +29,11 @@ class Truth:
         self.said, self.withdrawn = defaultdict(dict), set()
 
     def look(self):
+        """A scan that turns up in a new place has moved. One that only vanishes stays in its case."""
         for scan in set(self.files.values()):
-            self.seen[scan] = {path for path, there in self.files.items() if there == scan}
+            now, before = {path for path, there in self.files.items() if there == scan}, self.seen.get(scan, set())
+            cases = {case for case, _ in now}
+            self.seen[scan] = now | {path for path in before if path[0] not in cases and now <= before}
 
     def cases_of(self, scan):
         return {case for case, _ in self.seen[scan]}

@@ -75,6 +75,15 @@ def test_slides_on_a_new_disk_find_their_reviews_and_scales_and_keep_them(releas
         de_identify(scans / "P2" / "renamed.svs")
 
 
+def test_damage_to_a_record_costs_no_review_and_leaves_no_second_row(released, tmp_path):
+    out, scans = (writable_copy(released / name, tmp_path / name) for name in ("results", "scans"))
+    for damaged in ("A1/result.json", "A2/scan.json"):
+        (out / damaged).write_text("{")
+        cli("mil-infer", scans / "P2", scans / "P1", "--model", released / "model.mil", "--out", out, status=1)
+        labels = {row["slide_id"]: row["label"] for row in read_csv(out / "results.csv")}
+        assert labels == {"A1": "normal", "A1~2": "tumor", "A2": "tumor", "cut": "", "no_scale": "normal"}
+
+
 class Killed(BaseException):
     pass
 

@@ -169,7 +169,7 @@ def test_a_failed_or_wrong_scan_can_be_withdrawn_with_a_reason(lab, station):
     assert (station.table("cases")["P1"]["needs_review"], station.table("results")["b"]["label"]) == ("False", "")
     station.drop(lab.slide(13), "P2/b.svs")
     assert labels(station) == {"P1": "normal", "P2": "tumor"}
-    assert "withdrawn from case P1" in station.table("results")["b"]["message"]
+    assert "withdrawn before it came to this case" in station.table("results")["b"]["message"]
 
 
 def test_a_rescan_under_a_sheet_is_in_the_case_beside_the_first_scan(lab, tmp_path):

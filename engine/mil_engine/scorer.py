@@ -13,7 +13,7 @@ from typing import Self
 
 from mil_engine.backends.base import Progress, Runtime, no_progress
 from mil_engine.cohort.grouping import Grouping
-from mil_engine.core.errors import DeviceLostError, Fault, MilError, UsageError
+from mil_engine.core.errors import DeviceLostError, Fault, InputError, MilError, UsageError, within_memory
 from mil_engine.core.threads import Closing
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.discover import find_inputs
@@ -27,8 +27,8 @@ from mil_engine.records import answers
 from mil_engine.records.entry import Entry
 from mil_engine.records.ledger import RESULTS, Ledger
 from mil_engine.records.migration import migrate_some
-from mil_engine.records.sightings import entry_of, place_of, see, survey
-from mil_engine.records.tables import keep_cases, publish, publish_soon, require_ours
+from mil_engine.records.sightings import entry_of, place_of, see
+from mil_engine.records.tables import keep_cases, publish, publish_soon, require_ours, survey_for_tables
 from mil_engine.scoring.model import Evidence, Model
 from mil_engine.scoring.reading import Reading
 from mil_engine.scoring.result import Result
@@ -73,7 +73,7 @@ def publishing(ledgers: Sequence[Ledger]) -> Iterator[None]:
             publish_soon(ledger)
         raise
     for ledger in ledgers:
-        survey(ledger)
+        survey_for_tables(ledger)
         publish(ledger)
         while migrate_some(ledger):
             pass
@@ -200,7 +200,11 @@ class Scorer:
                 if with_map and earlier.label:
                     return earlier.with_map(stored_map(ledger.folder / earlier.slide_id, model.bundle.manifest.task))
                 return earlier
-            return answers.store(ledger, reading, *self._score(model, reading, progress, with_map), output)
+            try:
+                with within_memory():
+                    return answers.store(ledger, reading, *self._score(model, reading, progress, with_map), output)
+            except InputError as error:  # while its outputs were drawn
+                return answers.store(ledger, reading, model.blank(reading).failed(error), None, Seconds(), output)
         except OSError as error:
             cause = f"cannot write to {ledger.folder} ({error.strerror}); check its space and rights"
             return model.blank(reading).failed(MilError(cause, Fault.NOT_SAVED))
@@ -210,18 +214,19 @@ class Scorer:
     ) -> tuple[Result, Evidence | None, Seconds]:
         seconds = Seconds()
         try:
-            model.prepare(reading, seconds)
-            with self._device:
-                result, evidence = model.answer(reading, seconds, progress)
-            reading.require_unchanged()
+            with within_memory():
+                model.prepare(reading, seconds)
+                with self._device:
+                    result, evidence = model.answer(reading, seconds, progress)
+                reading.require_unchanged()
+                if with_map:
+                    result = result.with_map(fresh_map(Shown(result, evidence)))
         except DeviceLostError:
             raise
-        except (MilError, OSError, MemoryError) as error:
+        except (MilError, OSError) as error:
             result, evidence = model.blank(reading).failed(error), None
         if model is self.models[-1]:
             reading.forget_features()
-        if with_map and evidence:
-            result = result.with_map(fresh_map(Shown(result, evidence)))
         return result, evidence, seconds
 
     def close(self) -> None:

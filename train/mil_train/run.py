@@ -66,6 +66,11 @@ def prepare(
     return make_folds(training, task, config)
 
 
+def _check_outlines(annotations: Annotations | None, store: BagStore, slides: Sequence[Slide], task: Task) -> None:
+    if annotations:
+        annotations.require_on_tissue({slide.slide_id: store.moments[slide.source].layout for slide in slides}, task)
+
+
 def _outlines(annotations: Annotations, store: BagStore, training: Sequence[Slide], task: Task) -> dict[Source, Mask]:
     if not (found := read_outlines(annotations, store, training, task)):
         raise CohortError(
@@ -99,6 +104,7 @@ def train(
     shown = hide_labels(training, task, config.labelled_fraction, config.seed)
     notes = describe(shown + testing + unread, task)
     folds_by, parts = prepare(training, task, config, annotations)
+    _check_outlines(annotations, store, slides, task)
     outlines = _outlines(annotations, store, training, task) if annotations and config.learn_outlines else {}
     if outlines:
         count = sum(slide.source in outlines and slide.label is not None for slide in shown)
@@ -171,6 +177,7 @@ def evaluate(
     identity = input_hash(slides, _marks(store), file_sha256(model))
     require_room(out, EVALUATION_FILES, "input_hash", identity)
     new = unseen(slides, _marks(store), set(about.trained_on))
+    _check_outlines(annotations, store, new, about.task)
     predictions = predict(checkpoint, store, new, annotations, training_device(device))
     metrics = all_metrics(predictions, about.task, about.calibration, evaluated_on, reporting)
     metrics |= {"input_hash": identity, "site_alone": site_alone(new, about.task)}

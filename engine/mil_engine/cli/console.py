@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -41,6 +42,13 @@ class _Log(logging.Handler):
 
 
 class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Click would keep the last of two values, and drop the first without a word."""
+        for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if count > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+                raise click.UsageError(f"{option.opts[0]} is given {count} times, and takes one value", ctx)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         # NumPy does only small sums here, and its idle BLAS threads would spin on the encoder's cores.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -58,6 +66,8 @@ class Command(click.Command):
             error: MilError = UsageError(f"{missing.name} is not installed; {install_hint(extra)}")
         except MilError as raised:
             error = raised
+        except MemoryError:
+            error = MilError("memory ran out; close other programs, and try again")
         except BrokenPipeError:
             raise
         except OSError as raised:

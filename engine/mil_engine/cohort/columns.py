@@ -46,7 +46,8 @@ def named_column(table: Table, given: str | None, usual: tuple[str, ...]) -> int
     """An empty name says that there is none."""
     found = table.column(usual if given is None else filter(None, [given]))
     if given and found is None:
-        raise CohortError(f"{table.path}: no column {given}; it has {', '.join(filter(None, table.header))}")
+        has = "it has" if table.has_header else "its first row is"
+        raise CohortError(f"{table.path}: no column {given}; {has} {', '.join(filter(None, table.first_row))}")
     return found
 
 
@@ -56,15 +57,11 @@ def _others(table: Table, taken: Collection[int | None]) -> dict[int, list[str]]
     return {at: cells for at, cells in filled.items() if cells and at not in taken}
 
 
-def column_name(table: Table, at: int) -> str:
-    return table.header[at] or str(at + 1)
-
-
 def label_column(table: Table, given: str | None, taken: Collection[int | None]) -> int:
     found = named_column(table, given, LABEL_HEADERS if table.has_header else ())
     others = [at for at, name in enumerate(table.header) if name and at not in taken]
     if found is None and not (len(others) == 1 or (others and not table.has_header)):
-        names = ", ".join(table.header[at] for at in others) or "no other column"
+        names = ", ".join(table.name(at) for at in others) or "no other column"
         raise CohortError(f"{table.path}: cannot tell which column holds the label ({names}); give --label-column")
     return others[0] if found is None else found
 
@@ -87,11 +84,11 @@ def split_column(table: Table, given: str | None, taken: Collection[int | None])
             found.add(at)
     if not found and (unclear := [at for at, cells in others.items() if _may_mark_tests(table, at, cells)]):
         raise CohortError(
-            f"{table.path}: the column {column_name(table, unclear[0])} may mark the test slides; write train, val or "
+            f"{table.path}: the column {table.name(unclear[0])} may mark the test slides; write train, val or "
             "test in it and give --split-column, or rule it out with --split-column ''"
         )
     if len(found) > 1:
-        names = " and ".join(column_name(table, at) for at in sorted(found))
+        names = " and ".join(table.name(at) for at in sorted(found))
         raise CohortError(f"{table.path}: the columns {names} could each be the split; give --split-column")
     return next(iter(found), None)
 

@@ -24,6 +24,11 @@ class Grouping(Record):
     def __bool__(self) -> bool:
         return bool(self.sheet or self.by_folder or self.pattern)
 
+    @property
+    def way(self) -> str:
+        """Cases of two ways have nothing to do with each other, whatever their names."""
+        return "sheet" if self.sheet else "folder" if self.by_folder else self.pattern or ""
+
     def checked(self) -> Self:
         """A fault should show before any slide is scored."""
         if sum(map(bool, (self.sheet, self.by_folder, self.pattern))) > 1:
@@ -55,7 +60,7 @@ class Filer:
     """It reads the sheet once. `scanned` are the folders that were scanned; the first that holds a slide counts."""
 
     def __init__(self, grouping: Grouping, scanned: Sequence[Path]) -> None:
-        self._grouping = grouping
+        self._grouping, self.way = grouping, grouping.way
         self._ranks = {Path(as_text(path)).parts: rank for rank, path in enumerate(scanned)}
         self._rows: dict[str, dict[str, list[Row]]] = defaultdict(dict)
         """By the slide's name, and then by its folder."""

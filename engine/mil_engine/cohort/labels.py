@@ -5,16 +5,25 @@ from collections.abc import Mapping
 from itertools import combinations
 
 from mil_engine.cohort.columns import key
+from mil_engine.cohort.workbook import NO_VALUE
 from mil_engine.core.errors import CohortError, UsageError
 
 # Spreadsheets and R write these for an empty cell. `None` is not among them: it can be a class.
 MISSING = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
-PLACEHOLDER = re.compile(r"#[\w/]+[!?]|\[.*\]|.*\?|unk(nown)?|pending|exclu\w+|missing|unlabell?ed|tb[acd]|to ?do")
+ERROR = re.compile(r"#[¡¿]?[\w/]+[!?]|err:\d+|#{3,}|=\w+\(.*\)")  # a spreadsheet's, in any language
+PLACEHOLDER = re.compile(r"\[.*\]|.*\?|unk(nown)?|pending|exclu\w+|missing|unlabell?ed|tb[acd]|to ?do")
 SHORTEST_WORD = 5  # shorter ones differ by a letter on purpose
 
 
 def cell_value(cell: str) -> str:
     return "" if key(cell) in MISSING else cell
+
+
+def require_value(cell: str, where: str) -> None:
+    if cell == NO_VALUE:
+        raise CohortError(f"{where}: a formula has no stored value; open the workbook in a spreadsheet, and save it")
+    if ERROR.fullmatch(key(cell)):
+        raise CohortError(f"{where}: {cell} is a spreadsheet's error or formula, in place of a value; mend that cell")
 
 
 def label_text(cell: str) -> str:
@@ -54,6 +63,7 @@ def meanings(cells: Mapping[str, str], stated: tuple[str, ...]) -> dict[str, str
         if label and key(label) not in said:
             unexplained[key(label)] = label, where
     for name, (label, where) in unexplained.items():
+        require_value(label, where)
         if PLACEHOLDER.fullmatch(name):
             raise CohortError(
                 f"{where}: the label {label} looks like a placeholder; delete such rows, or give --label-as '{label}=' "

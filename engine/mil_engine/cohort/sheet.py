@@ -1,5 +1,6 @@
 """Label sheets, slide tables and split files, reduced to one row per slide."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,6 @@ from mil_engine.cohort.columns import (
     SPLITS,
     TCGA_PATIENT,
     Split,
-    column_name,
     key,
     label_column,
     named_column,
@@ -21,11 +21,16 @@ from mil_engine.cohort.columns import (
     possible_patients,
     split_column,
 )
-from mil_engine.cohort.labels import cell_value, label_text, meanings
+from mil_engine.cohort.labels import cell_value, label_text, meanings, require_value
 from mil_engine.cohort.table import Table, read_table
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.source import strip_suffixes
 
+log = logging.getLogger(__name__)
+
+TOTAL = re.compile(
+    r"((grand|sub) ?)?(totals?|sum|summe|gesamt|totale|totaal)( slides| cases| patients)?:?( ?[=(].*)?|n ?= ?\d+"
+)
 MERGED = {"label": "labels", "case_id": "patients", "split": "splits", "site": "sites", "fold": "folds"}
 
 
@@ -105,6 +110,7 @@ def _ragged_rows(table: Table) -> Iterator[Row]:
         for number, cells in table.rows:
             cell = {"true": cells[0], "false": ""}.get(key(cells[ids]), cell_value(cells[ids]))
             if cell:
+                require_value(cell, f"{table.path}, row {number}")
                 label = "" if labels is None else cells[labels]
                 yield Row(cell, label, "", split, f"{table.path}, row {number}")
 
@@ -120,7 +126,8 @@ def _table_rows(table: Table, sheets: Sheets, labelled: bool, by_patient: bool) 
     slide = case if by_patient else named_column(table, sheets.slide_column, (*SLIDE_HEADERS, "id", "name", "1"))
     if slide is None:
         remedy = "--case-column" if by_patient else "--slide-column, or --slide-table if it has a row per patient"
-        raise CohortError(f"{path}: cannot tell which column holds the ids; give {remedy}")
+        names = ", ".join(filter(None, table.first_row))
+        raise CohortError(f"{path}: cannot tell which column holds the ids ({names}); give {remedy}")
     label = named_column(table, sheets.label_column, LABEL_HEADERS) if labelled else None
     is_overruled = sheets.splits and path != sheets.splits
     split = None if is_overruled else split_column(table, own(sheets.split_column), {slide, case, label})
@@ -135,8 +142,13 @@ def _table_rows(table: Table, sheets: Sheets, labelled: bool, by_patient: bool) 
         name, label_cell, case_cell, split_cell, site_cell, fold_cell = (
             "" if at is None else cells[at] for at in (slide, label, case, split, site, fold)
         )
+        if TOTAL.fullmatch(key(name or next(filter(None, cells)))) and not label_cell.isalpha():
+            log.warning("%s is a row of totals, and is left out", where)
+            continue
+        for cell in (name, case_cell, split_cell, site_cell, fold_cell):
+            require_value(cell, where)
         if name:
-            groups = {column_name(table, at): cells[at] for at in suspects if cell_value(cells[at])}
+            groups = {table.name(at): cells[at] for at in suspects if cell_value(cells[at])}
             row = Row(name, label_cell, cell_value(case_cell), _split(split_cell, where), where, groups=groups)
             yield replace(row, site=label_text(cell_value(site_cell)), fold=label_text(cell_value(fold_cell)))
         elif label_cell:
@@ -250,7 +262,7 @@ def read_sheets(sheets: Sheets) -> list[Row]:
     if not slides:
         raise CohortError(f"{sheets.labels}: no slides in the sheet")
     rows = _by_patient(list(slides.values()))
-    for what, column in (("site", sheets.site_column), ("fold", sheets.fold_column)):
+    for what, column in (("split", sheets.split_column), ("site", sheets.site_column), ("fold", sheets.fold_column)):
         if column and not any(getattr(row, what) for row in rows):
             raise CohortError(f"{sheets.labels}: no row has a {what} in a column {column}; check --{what}-column")
     _require_splits(rows, sheets)

@@ -11,7 +11,7 @@ from mil_engine.cohort.columns import Split, key, patient_key
 from mil_engine.cohort.labels import label_text
 from mil_engine.cohort.matching import match_files, some
 from mil_engine.cohort.sheet import Row
-from mil_engine.cohort.table import header_key
+from mil_engine.cohort.workbook import header_key
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.source import Source
 from mil_engine.model.card import Cohort
@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 NEGATIVE_NAMES = {"normal", "negative", "neg", "benign", "healthy", "0", "false", "no", "no tumor", "no tumour"}
 NEGATIVE_NAMES |= {"non tumor", "non tumour", "normal tissue"}
 NEGATIVE_CODES = re.compile(r"-|[a-z]{0,2}n0")  # beside +, and the nodal stage
+UNALTERED = re.compile(  # beside a mutation, or unstable microsatellites
+    r"(\S+ )?(\w*wt|wild ?type|(un|non ?|not )mut(ated|ant)?)|mss(/msi l)?|non ?msi ?h?|pmmr|mmr ?p(roficient)?"
+)
 MAX_CLASSES = 100
 
 
@@ -57,6 +60,7 @@ def find_task(rows: Sequence[Row], negative_class: str | None) -> Task:
         negatives = [
             name for name in spellings if re.sub("[_-]", " ", name) in NEGATIVE_NAMES or NEGATIVE_CODES.fullmatch(name)
         ]
+        negatives = negatives or [name for name in spellings if UNALTERED.fullmatch(re.sub("[_-]", " ", name))]
         if len(negatives) > 1:
             raise CohortError(f"{' and '.join(negatives)} could each be the negative class; give --negative-class")
     else:

@@ -3,29 +3,20 @@
 import csv
 import io
 import re
-import zipfile
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import CalamineError
 
+from mil_engine.cohort.workbook import WORKBOOKS, Rows, header_key, read_workbook
 from mil_engine.core import limits
 from mil_engine.core.errors import CohortError, first_line
 
 SEPARATORS = ",;\t|"
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 HEADER_WITHIN = 50
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-ODS_MERGED_ROWS = re.compile(rb'number-rows-spanned="(?!1")')
 KEPT_AS_TEXT = re.compile(r"^'(?=[=+\-@])")  # as in the sheets that we write, where it stops a formula
-
-Rows = list[list[str]]
-
-
-def header_key(text: str) -> str:
-    """`Slide ID`, `slide-id` and `slide_id` are one header."""
-    return re.sub(r"[\W_]+", "", text).casefold()
 
 
 @dataclass(frozen=True)
@@ -35,7 +26,13 @@ class Table:
     """Keys as `header_key` gives them; `1`, `2`, ... where the sheet has no header."""
     rows: list[tuple[int, list[str]]]
     """Each with its number in the sheet, and a cell for each header."""
+    first_row: list[str]
+    """The headers as they are written, or else the first row's cells."""
     has_header: bool = True
+
+    def name(self, at: int) -> str:
+        """For a message."""
+        return self.first_row[at] if self.has_header and self.header[at] else str(at + 1)
 
     def column(self, names: Iterable[str]) -> int | None:
         """The position of the first of `names` that is a header, or the number of a column without one."""
@@ -43,39 +40,18 @@ class Table:
             if key.isdigit() and self.header[int(key) - 1 : int(key)] == [""]:
                 return int(key) - 1
             if self.header.count(key) > 1:
-                raise CohortError(f"{self.path}: two columns are called {key}; rename one")
+                raise CohortError(
+                    f"{self.path}: two columns are called {self.name(self.header.index(key))}; rename one"
+                )
             if key in self.header:
                 return self.header.index(key)
         return None
 
 
-def _text(cell: object) -> str:
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
-
-
-def _workbook(path: Path, tab: str | None) -> dict[str, Rows]:
-    """A cell that is merged down several rows counts in each: read as blank, it would part a patient's slides."""
-    book, readings = CalamineWorkbook.from_path(path), {}
-    tells_merges = path.suffix.lower() != ".ods"
-    if not tells_merges and ODS_MERGED_ROWS.search(zipfile.Path(path, "content.xml").read_bytes()):
-        raise CohortError(f"{path}: cells merged across rows cannot be read from this format; save it as xlsx")
-    shown = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
-    if tab and not any(header_key(name) == header_key(tab) for name in shown):
-        raise CohortError(f"{path}: no visible tab {tab}; it has {', '.join(shown)}")
-    for name in (name for name in shown if not tab or header_key(name) == header_key(tab)):
-        sheet = book.get_sheet_by_name(name, load_merged_cells=tells_merges)
-        rows = [[_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)]
-        for (top, column), (bottom, _) in sheet.merged_cell_ranges if tells_merges else ():
-            for row in rows[top + 1 : bottom + 1]:
-                row[column : column + 1] = rows[top][column : column + 1]
-        readings[name] = rows
-    return readings
-
-
 def _readings(path: Path, tab: str | None) -> dict[str, Rows]:
     """The ways to read the file: each visible tab of a workbook, or the text under each separator."""
     if path.suffix.lower() in WORKBOOKS:
-        return _workbook(path, tab)
+        return read_workbook(path, tab)
     import charset_normalizer
 
     text = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1).best()
@@ -124,4 +100,4 @@ def read_table(path: Path, known_headers: Collection[str], tab: str | None = Non
                     f"{path}, row {number}: more cells than the header has; quote text that holds a separator"
                 )
             body.append((number, cells[: len(header)]))
-    return Table(path, header, body, bool(matches))
+    return Table(path, header, body, [" ".join(cell.split()) for cell in rows[at]], bool(matches))

@@ -1,6 +1,11 @@
 """What SlideMIL raises on purpose. Each message is one line that names the cause and the remedy."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
+
+NO_MEMORY = re.compile(r"bad.alloc|(failed to|can'?(no)?t) allocate|can't start new thread", re.IGNORECASE)
 
 
 class Fault(StrEnum):
@@ -15,6 +20,7 @@ class Fault(StrEnum):
     NOT_BRIGHTFIELD = "not_brightfield"
     UNSUPPORTED = "unsupported"
     PASSED_OVER = "passed_over"
+    OUT_OF_MEMORY = "out_of_memory"
     NOT_SAVED = "not_saved"
     RECORD_DAMAGED = "record_damaged"
     OTHER = "other"
@@ -69,6 +75,19 @@ class NoTissueError(InputError):
 
 class DamagedTileError(InputError):
     """A decoder reported damage in one tile."""
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    """A slide that takes too much fails alone. The runtimes say so only in words, each with an error of its own."""
+    try:
+        yield
+    except MilError:
+        raise
+    except Exception as error:
+        if not (isinstance(error, MemoryError) or NO_MEMORY.search(str(error))):
+            raise
+        raise InputError("memory ran out; close other programs, and try again", Fault.OUT_OF_MEMORY) from error
 
 
 def install_hint(extra: str) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import re
 import zipfile
 from collections.abc import Iterator
@@ -42,6 +43,11 @@ def as_text(path: Path | str) -> str:
     return str(path).encode(errors="replace").decode()
 
 
+def full_path(path: Path) -> Path:
+    """Without `..`, and with its links as they are."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
 def _sampled_hash(path: Path) -> str:
     """Of a large file's size, its two ends, where slides keep their tables of tiles, and pieces in between."""
     size = path.stat().st_size
@@ -78,10 +84,10 @@ class Source:
     @property
     def place(self) -> str:
         """Its path, as results record it."""
-        return as_text(self.path.absolute())
+        return as_text(full_path(self.path))
 
     def absolute(self) -> Self:
-        return replace(self, path=self.path.absolute(), series=tuple(map(Path.absolute, self.series)))
+        return replace(self, path=full_path(self.path), series=tuple(map(full_path, self.series)))
 
     def files(self) -> list[Path]:
         """Every file that the slide consists of."""

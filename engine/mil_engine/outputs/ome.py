@@ -25,7 +25,7 @@ def score_planes(shown: Shown) -> tuple[Floats, float]:
         )
     else:
         side, extent = layout.size, np.maximum(layout.coords.max(axis=0), 0) + layout.size
-    downsample = max(side / PX_PER_PATCH, extent.max() / MAX_SIDE_PX)
+    downsample = max(round(side / PX_PER_PATCH), -(-extent.max() // MAX_SIDE_PX))  # whole, since viewers round it
     width, height = np.ceil(extent / downsample).astype(int).tolist()
     planes = [paint((width, height), layout.coords, layout.size, downsample, each, 0) for each in scores.T]
     return np.stack(planes), float(downsample)

@@ -17,7 +17,12 @@ FLAT = 0.012  # fine curvature, as a share of the glass
 SMOOTH = 0.14  # or of the broad curvature
 NOISE = 1.0  # in grey levels of broad curvature
 # Optical densities of a block's brightest pixel.
-BLACK_VEIL, BLUE_VEIL, DEEP_BLUE_VEIL, RED_VEIL, FOLD_VEIL = 0.8, 0.45, 2.3, (1.4, 0.9), 1.2
+BLACK_VEIL, BLUE_VEIL, DEEP_BLUE_VEIL, RED_VEIL = 0.8, 0.45, 2.3, (1.4, 0.9)
+FILM, FILM_DETAIL = 0.2, 3  # serum and stained glass stay below this density, and this broad curvature
+OPAQUE, GREY = 2, (0.05, 0.05)  # a density; and the most that a grey's densities differ, with a share of them
+# A fold is this many times as dense in every colour as the slide's usual tissue, and leaves no gaps.
+USUAL, FOLD_DENSITY, FOLD_VEIL, LEAST_FOLD_VEIL = 0.8, 1.7, 2.5, 0.3  # the first is a quantile
+FOLD_HUE = 1.35  # the most that one colour deepens beyond another
 BLUE_STAIN_CLEAR, BLUE_STAIN_ALL = 0.15, 0.6  # shares of the tissue
 
 
@@ -31,6 +36,10 @@ class Artefacts:
     under_ink: Floats
     """Detail that shows through ink."""
     folded: Floats
+    solid: Floats
+    """More than a film of serum or stain."""
+    clear: Floats
+    """Grey and not opaque, so that any stain below would show."""
     focus: Floats
     """Fine detail over broad detail: 0.3 to 0.6 when sharp, and under 0.2 when blurred by 3 µm."""
 
@@ -45,6 +54,16 @@ def _has_blue_stain(density: Floats, veil: Floats, detailed: Mask) -> bool:
     clear = blue & (veil[0] < BLUE_VEIL) & (density[0] > 2 * veil[0])
     pure = blue & (density[2] < 0.5 * density[1])  # unlike green ink over eosin
     return bool(clear.sum() > BLUE_STAIN_CLEAR * detailed.sum() or pure.sum() > BLUE_STAIN_ALL * detailed.sum())
+
+
+def _folded(density: Floats, veil: Floats, tissue: Mask) -> Mask:
+    """More layers deepen the stain's own hue, where blood and ink bring another."""
+    if not tissue.any():
+        return tissue
+    usual, usual_veil = np.quantile(density[:, tissue], USUAL, axis=1), np.quantile(veil[1][tissue], USUAL)
+    times = density / usual.clip(FAINT)[:, None, None]
+    is_deeper = (times.min(axis=0) > FOLD_DENSITY) & (times.max(axis=0) < FOLD_HUE * times.min(axis=0))
+    return np.asarray(is_deeper & (veil[1] > max(LEAST_FOLD_VEIL, FOLD_VEIL * usual_veil)))
 
 
 def find_artefacts(texture: Texture, glass: Floats) -> Artefacts:
@@ -64,11 +83,12 @@ def find_artefacts(texture: Texture, glass: Floats) -> Artefacts:
         | (bare & (depth > DENSE) & (np.maximum(red, blue) > 0.9 * green))  # H and E both absorb green most
     )
     sound = stained & ~ink
-    usual_veil = np.median(veil[1][sound]) if sound.any() else 0
-    folded = sound & (veil[1] > max(FOLD_VEIL, 2.5 * usual_veil))
+    solid = stained & ((depth > FILM) | (texture.broad > FILM_DETAIL))
+    clear = (depth < OPAQUE) & (depth - density.min(axis=0) < GREY[0] + GREY[1] * depth)
+    folded = _folded(density, veil, sound & (depth > FILM)) & ~(ink & flat)
     focus = texture.fine.mean(axis=1) / (texture.broad.mean(axis=1) + NOISE)
     shares = (
         each.mean(axis=1, dtype=np.float32)
-        for each in (ink, sound & ~flat & (is_blue | (red < 1.1 * green)), ink & ~flat, folded)
+        for each in (ink, sound & ~flat & (is_blue | (red < 1.1 * green)), ink & ~flat, folded, solid, clear)
     )
     return Artefacts(*shares, focus=focus)  # type: ignore[misc]

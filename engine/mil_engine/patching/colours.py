@@ -84,16 +84,39 @@ def require_brightfield(sample: Pixels) -> None:
         )
 
 
-def colour_shares(overview: Overview, grid: Grid, rule: TissueRule, may_stop: MayStop) -> tuple[Floats, Floats, Floats]:
-    """The stained and the marked share of each cell, and the glass's colour."""
+def require_true_colours(sample: Pixels) -> None:
+    """In YCbCr taken for RGB, green and blue stay near 128. RGB taken for YCbCr turns the glass magenta."""
+    red, green, blue = sample[(sample.min(axis=1) < 255) & (sample.max(axis=1) > PADDING)].T.astype(np.float32)
+    if not len(red):
+        return
+    is_flat = (
+        max(green.std(), blue.std()) < 0.5 * red.std() and max(abs(green.mean() - 128), abs(blue.mean() - 128)) < 30
+    )
+    if is_flat or ((np.minimum(red, blue) >= 250) & (np.abs(green - 120) < 15)).mean() > 0.2:
+        raise InputError(
+            "its colours come out wrong, as when the file's tags confuse YCbCr and RGB; convert the scan again",
+            Fault.UNSUPPORTED,
+        )
+
+
+def _few_pixels(overview: Overview) -> Pixels:
     image = overview.image
-    few = image.resize((min(image.width, 192), min(image.height, 192)), Image.Resampling.NEAREST)
-    sample = np.asarray(few).reshape(-1, 3)
+    return np.asarray(image.resize((min(image.width, 192), min(image.height, 192)), Image.Resampling.NEAREST))
+
+
+def find_glass(overview: Overview, rule: TissueRule) -> Floats:
+    few = _few_pixels(overview)
+    glass = tinted_glass(few) if rule == "stain-3" else None
+    return glass_colour(few.reshape(-1, 3), rule) if glass is None else glass
+
+
+def colour_shares(overview: Overview, grid: Grid, glass: Floats, rule: TissueRule, may_stop: MayStop) -> Floats:
+    """[2, rows, columns]: the stained and the marked share of each cell."""
+    image, sample = overview.image, _few_pixels(overview).reshape(-1, 3)
     require_brightfield(sample)
+    require_true_colours(sample)
     if not grid.columns or not grid.rows:
         raise NoTissueError("the image is smaller than one patch; check its µm/px", Fault.DOUBTFUL_SCALE)
-    glass = tinted_glass(np.asarray(few)) if rule == "stain-3" else None
-    glass = glass_colour(sample, rule) if glass is None else glass
     cell = grid.side_level0 / overview.downsample
     shares = np.zeros((2, grid.rows, grid.columns), np.float32)
     for top in range(0, grid.rows, BAND_ROWS):
@@ -105,4 +128,4 @@ def colour_shares(overview: Overview, grid: Grid, rule: TissueRule, may_stop: Ma
         row, column = np.nonzero(cells.min(axis=1).min(axis=2) < 252 * glass.max() / 255)  # the rest is all glass
         masks = classify(cells[row, :, column].reshape(-1, PX_PER_PATCH**2, 3), glass, rule)
         shares[:, top + row, column] = np.mean(masks, axis=2)
-    return shares[0], shares[1], glass
+    return shares

@@ -7,7 +7,6 @@ to find what is hidden. A rule's name is part of the recipe. A change that moves
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mil_engine.core import limits
 from mil_engine.core.arrays import Floats, Mask
@@ -15,14 +14,16 @@ from mil_engine.core.errors import Fault, InputError, NoTissueError
 from mil_engine.core.threads import MayStop
 from mil_engine.inputs.slides.base import SlideFile
 from mil_engine.model.recipe import Recipe
+from mil_engine.patching.agreement import cell_colours, require_same
 from mil_engine.patching.artefacts import find_artefacts
 from mil_engine.patching.colours import colour_shares
 from mil_engine.patching.geometry import Grid
+from mil_engine.patching.neighbourhood import densest_place, in_clusters, reachable
 from mil_engine.patching.overview import PX_PER_PATCH, Overview
 from mil_engine.patching.texture import Tally, measure_texture
 
 MIN_SHARE = 0.15  # of a patch, stained
-INKED = 0.25  # of a patch
+INKED, FOLDED, CLEAR = 0.25, 0.25, 0.75  # of a patch
 SOFT, SOFTER = 0.21, 0.5  # a focus, and a share of the upper quartile of the slide's
 RIM_UM, INK_REACH_UM = 200, 1000
 # Hidden tissue needs review from the smaller of this share and this area, and never for a lone patch.
@@ -57,37 +58,15 @@ class Tissue:
         fewest, found = max(FEWEST_HIDDEN, min(HIDDEN_SHARE * total, HIDDEN_MM2 * 1e6 / patch_um**2)), []
         for cause, cells in self.hidden.items():
             if cells.sum() >= fewest:
-                row, column = np.unravel_index((_around(_around(cells)) * cells).argmax(), cells.shape)
-                x, y = grid.level0(np.array([column, row]) + 0.5)
-                share = cells.sum() / total
-                found.append(f"about {share:.1%} of the tissue is {cause}, as at x={x}, y={y}, and could hide a lesion")
+                share, place = cells.sum() / total, densest_place(cells, grid)
+                found.append(f"about {share:.1%} of the tissue is {cause}, as at {place}, and could hide a lesion")
         return found
 
 
-def _around(values: NDArray[np.bool_ | np.int32]) -> NDArray[np.int32]:
-    """The sum over each cell and its eight neighbours."""
-    padded = np.pad(values, 1).astype(np.int32)
-    rows = padded[:-2] + padded[1:-1] + padded[2:]
-    return np.asarray(rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:])
-
-
-def _spread(start: Mask, through: Mask, steps: int) -> Mask:
-    """The cells of `through` that can be reached from `start`."""
-    reached = np.zeros_like(through)
-    for _ in range(steps if through.any() else 0):
-        reached = through & (_around(start | reached) > 0)
-    return reached
-
-
-def _in_clusters(cells: Mask, fewest: int = 4) -> Mask:
-    """Sound tissue has the odd smooth, dense or dusty patch."""
-    return cells & (_around(cells & (_around(cells) >= fewest)) > 0)
-
-
 def find_tissue(
-    slide: SlideFile, overview: Overview, grid: Grid, recipe: Recipe, tally: Tally, may_stop: MayStop
+    slide: SlideFile, overview: Overview, grid: Grid, glass: Floats, recipe: Recipe, tally: Tally, may_stop: MayStop
 ) -> Tissue:
-    stained, marked, glass = colour_shares(overview, grid, recipe.tissue_rule, may_stop)
+    stained, marked = colour_shares(overview, grid, glass, recipe.tissue_rule, may_stop)
     is_marked = marked >= 1 / PX_PER_PATCH
     # A stroke's blurred rim looks like pale stain, so a mostly marked cell needs more than that rim to stay.
     kept = (stained >= MIN_SHARE) & (~is_marked | (stained >= 0.3))
@@ -102,6 +81,9 @@ def find_tissue(
         )
     seen = kept | is_marked
     texture = measure_texture(slide, grid, np.argwhere(seen)[:, ::-1], recipe.patch_um, tally, may_stop)
+    if len(slide.levels) > 1:
+        whole = ~texture.damaged
+        require_same(texture.mean.mean(axis=1)[whole], cell_colours(overview, grid)[seen][whole], glass)
     found = find_artefacts(texture, glass)
 
     def on_grid(values: Floats) -> Floats:
@@ -112,7 +94,7 @@ def find_tissue(
     judged = on_grid(1 - texture.damaged.astype(np.float32)) > 0  # damage is reported where its patches are encoded
     ink, tissue, focus = map(on_grid, (found.ink, found.tissue, found.focus))
     inked = judged & ((ink >= INKED) | ((ink > 0) & (tissue < 0.5)) | ~kept)
-    inked |= _spread(inked, judged & (tissue < MIN_SHARE), max(1, round(RIM_UM / recipe.patch_um)))
+    inked |= reachable(inked, judged & (tissue < MIN_SHARE), max(1, round(RIM_UM / recipe.patch_um)))
     sound = kept & ~inked
     if recipe.tissue_rule == "stain-3":
         is_pen_alone = inked.sum() > sound.sum() and not (sound & (tissue >= 0.5) & (focus >= SOFT)).any()
@@ -120,11 +102,13 @@ def find_tissue(
     if not kept.any():
         raise no_tissue
     soft = focus < max(SOFT, SOFTER * float(np.quantile(focus[kept], 0.75)))
-    covered = _spread(sound & (tissue >= 0.5), inked, round(INK_REACH_UM / recipe.patch_um))
+    solid, folded = on_grid(found.solid), judged & (on_grid(found.folded) >= FOLDED)
+    veiled = inked & ~folded & (on_grid(found.clear) < CLEAR)
+    covered = reachable(sound & (np.minimum(tissue, solid) >= 0.5), veiled, round(INK_REACH_UM / recipe.patch_um))
     hidden = {
-        "under pen or another mark": _in_clusters(covered & (ink > 0), 3)
-        | _in_clusters(inked & (on_grid(found.under_ink) >= 0.75)),
-        "out of focus": _in_clusters(sound & judged & (stained >= 0.3) & soft),
-        "folded": _in_clusters(sound & (on_grid(found.folded) >= 0.5)),
+        "under pen or another mark": in_clusters(covered & (ink > 0), 3)
+        | in_clusters(veiled & (on_grid(found.under_ink) >= 0.75)),
+        "out of focus": in_clusters(sound & judged & ~folded & (np.minimum(stained, solid) >= 0.3) & soft),
+        "folded": folded,
     }
     return Tissue(kept, seen & ~kept, focus, hidden, texture.appearance()[kept[seen]], bool(texture.damaged.any()))

@@ -25,7 +25,8 @@ def current(ledger: Ledger, entry: Entry, reading: Reading, now: Result, output:
     """The stored result, if it is of the same input and promises as much. Failures are always tried again."""
     if not (earlier := entry.shown) or earlier.status == "error" or output.redo:
         return None
-    stamps = now.input_hash, legacy.stamp(reading.source, reading.options, now.backend, now.precision)
+    stamps = [reading.stamp(now.backend, now.precision, place) for place in (reading.place, *entry.scan.places)]
+    stamps.append(legacy.stamp(reading.source, reading.options, now.backend, now.precision))
     is_same = earlier.model_hash == now.model_hash and earlier.input_hash in stamps
     is_whole = not earlier.quality.damaged_patches  # a mended tile may not show in the hash
     asked = output.extras(reading.source) if earlier.label else ()
@@ -58,10 +59,9 @@ def store(
     result, files = result.model_copy(update={"slide_id": entry.slide_id}), {}
     had = {name for name in EXTRAS if (ledger.folder / entry.slide_id / name).exists()}
     if evidence:
-        extras = output.extras(reading.source) | had - {
-            *[DICOM] * (not (reading.source.series and find_spec("highdicom")))
-        }
-        shown = entry.changed(result=result).shown or result
+        can_make_dicom = reading.source.series and find_spec("highdicom")
+        extras = output.extras(reading.source) | (had if can_make_dicom else had - {DICOM})
+        shown = entry.but(result=result).shown or result
         with seconds.stage("write"):
             files = make_outputs(Shown(shown, evidence, reading.source.series), extras)
     result = result.model_copy(update={"seconds": seconds.with_total()})

@@ -45,8 +45,8 @@ def _standing(entry: Entry, classes: list[str]) -> SlideAnswer | None:
         return (found := _by_model(entry, classes)) and replace(found, needs_review=standing.needs_review)
     if standing.label not in classes:
         return None
-    label = classes.index(standing.label)
-    return SlideAnswer(entry.slide_id, label, np.eye(len(classes))[label], None, None, standing.needs_review, True)
+    label, is_doubted = classes.index(standing.label), standing.needs_review and standing.verdict != "disputed"
+    return SlideAnswer(entry.slide_id, label, np.eye(len(classes))[label], None, None, is_doubted, True)
 
 
 def judge_case(case_id: str, entries: Sequence[Entry], missing: Sequence[str], rule: CaseRule) -> Case:
@@ -70,7 +70,8 @@ def judge_case(case_id: str, entries: Sequence[Entry], missing: Sequence[str], r
         words = f"0 of {slides} scored"
     else:
         count, kind = (sum(map(bool, labels)), "positive") if task.has_negative else (labels.count(case.label), label)
-        rest = {"uncertain": uncertain, "not scored": unscored}
+        disputed = [name for name in unsettled if name not in uncertain]
+        rest = {"disputed": disputed, "uncertain": uncertain, "not scored": unscored}
         words = f"{count} of {slides} {kind or 'settled'}" + "".join(f", {len(v)} {k}" for k, v in rest.items() if v)
     return Case(
         case_id=case_id,
@@ -92,6 +93,10 @@ def _filing_doubts(members: Sequence[tuple[Entry, Filing]]) -> Iterator[str]:
 
     if twice := [entry.slide_id for entry, filing in members if is_elsewhere(entry, filing)]:
         yield f"also filed under another case: {', '.join(twice)}"
+    if unseen := [
+        e.slide_id for e, filing in members if e.seen_in and filing.case not in e.seen_in and not e.standing.verdict
+    ]:
+        yield f"in another case when last seen: {', '.join(unseen)}"
     slots = [filing.row or (entry.place.path, entry.place.member, entry.place.name) for entry, filing in members]
     counts = Counter(slots)
     if shared := [entry.slide_id for (entry, _), slot in zip(members, slots, strict=True) if counts[slot] > 1]:
@@ -115,13 +120,20 @@ def cases_named(name: str, entries: Sequence[Entry], listed: Sequence[str], rule
     for entry, filing in filed:
         if filing.fit == best[filing.row]:
             by_folder[filing.folder][entry.slide_id] = entry, filing
+    negative = rule.task.classes[0] if rule.task.has_negative else None
+    left = [entry for entry in entries if name in entry.left and negative and entry.standing.label != negative]
     for folder, members in by_folder.items():
         counted = [(entry, filing) for entry, filing in members.values() if not entry.withdrawal(name)]
         case_id = folder if len(by_folder) > 1 else listed[0] if listed else next(iter(members.values()))[1].name
         missing = [row for row in listed[1:] if row not in best]
         case = judge_case(case_id, [entry for entry, _ in counted], missing, rule)
         reasons = [*_filing_doubts(counted), *["another folder has this name"] * (len(by_folder) > 1), *case.reasons]
-        yield case.model_copy(update={"reasons": reasons, "withdrawn": sorted(members.keys() - case.slide_ids)})
-    for entry in entries:
+        label = case.label
+        if left and label == negative:
+            reasons.append(f"a slide that is not negative has left it: {', '.join(each.slide_id for each in left)}")
+            label = label if all(each.cases for each in left) else None
+        withdrawn = sorted(members.keys() - case.slide_ids)
+        yield case.model_copy(update={"label": label, "reasons": reasons, "withdrawn": withdrawn})
+    for entry in (each for each in entries if name not in each.left):
         if not any(entry.slide_id in members for members in by_folder.values()) and (stray := _stray_case(entry, rule)):
             yield stray

@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from mil_engine.records.scan import HIDDEN
+from mil_engine.records.scan import ABSENT, HIDDEN
 
 TAIL_BYTES = 4096
 
@@ -27,7 +27,7 @@ class Changes:
             with self._path.open("rb") as file:
                 start = file.seek(start if start >= 0 else max(0, file.seek(0, os.SEEK_END) + start))
                 return start, file.read()
-        except (FileNotFoundError, NotADirectoryError):
+        except ABSENT:
             return 0, b""
 
     def since(self, mark: str) -> tuple[list[str], str] | None:

@@ -1,6 +1,5 @@
 """All that a results folder holds of one scan, and the answer that stands for it."""
 
-import math
 import os
 from contextlib import suppress
 from datetime import datetime
@@ -13,12 +12,11 @@ from mil_engine.core.errors import Fault, MilError, first_line
 from mil_engine.core.records import Record, read_record
 from mil_engine.core.storage import digest
 from mil_engine.inputs.identity import Place
+from mil_engine.inputs.slides.scenes import MPP_SLACK
 from mil_engine.records import legacy
 from mil_engine.records.reviews import REVIEW_FILE, Review, Reviews, is_reopened, opinions, standing_of, withdrawals
-from mil_engine.records.scan import SCAN_FILE, Scan
+from mil_engine.records.scan import ABSENT, SCAN_FILE, Scan
 from mil_engine.scoring.result import RESULT_FILE, Quality, Result, Standing
-
-ABSENT = FileNotFoundError, NotADirectoryError
 
 
 class RecordError(MilError):
@@ -57,7 +55,8 @@ class Entry(Record):
     is_migrated: bool = True
     """Whether it has a `scan.json`."""
     filings: list[Filing] = []
-    """The cases of its places. The index adds them."""
+    way: str = ""
+    """The cases of its places, and the way of grouping that gave them. The index adds both."""
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -75,7 +74,7 @@ class Entry(Record):
                     result = Result.read(folder / name)
             except ABSENT:
                 pass
-            except (OSError, ValueError, KeyError, TypeError) as error:
+            except (OSError, ValueError, KeyError, TypeError, MilError) as error:
                 damage[name] = f"its {name} cannot be read ({first_line(error)})"
         if not (scan or result or SCAN_FILE in damage or (damage and (folder / "patches.csv").exists())):
             return None
@@ -98,7 +97,7 @@ class Entry(Record):
             is_migrated=is_migrated,
         )
 
-    def changed(self, **changes: object) -> Self:
+    def but(self, **changes: object) -> Self:
         """Unlike `model_copy`, it leaves behind what was worked out from the old values."""
         return self.model_validate({name: getattr(self, name) for name in type(self).model_fields} | changes)
 
@@ -150,24 +149,36 @@ class Entry(Record):
         """The names of those that it is filed under, by the spelling that compares them."""
         return {filing.case: filing.name for filing in self.filings}
 
+    @property
+    def seen_in(self) -> list[str]:
+        return self.scan.cases.get(self.way, [])
+
+    @property
+    def left(self) -> list[str]:
+        """The cases that it has left, as long as nobody has confirmed that by withdrawing it."""
+        return [case for case in self.seen_in if case not in self.cases and not self.withdrawal(case)]
+
+    def with_cases_seen(self) -> Scan:
+        seen = {self.way: [*dict.fromkeys((*self.seen_in, *self.cases))]} if self.cases else {}
+        return self.scan.model_copy(update={"cases": self.scan.cases | seen})
+
     def withdrawal(self, case: str) -> Review | None:
         """It holds for the case that it was made in, so a slide that was misfiled counts where it belongs."""
         made = withdrawals(self.reviews)
-        return made.get(case) or made.get("") if case else next(iter(made.values()), None)
+        return made.get(case) if case else next((each for each in made.values() if not each.had_left), None)
 
     def _doubts(self) -> list[str]:
         found = [f"{message}; restore it" for name, message in self.damage.items() if name != RESULT_FILE]
-        stated, answer = self.place.mpp, self.answer
-        if (
-            answer
-            and answer.mpp
-            and stated
-            and not (answer.mpp_assumed or math.isclose(stated, answer.mpp, rel_tol=0.03))
-        ):
-            found.append(f"its file now states {stated:.4g} µm/px, and it was scored at {answer.mpp:.4g}")
-        lapsed = [review for case, review in withdrawals(self.reviews).items() if case not in self.cases]
+        if (answer := self.answer) and answer.mpp and not answer.mpp_assumed:
+            stated = {each.mpp for each in self.scan.places if each.mpp and abs(each.mpp / answer.mpp - 1) > MPP_SLACK}
+            found += [
+                f"its file states {each:.4g} µm/px, and it was scored at {answer.mpp:.4g}" for each in sorted(stated)
+            ]
+        lapsed = [
+            each for each in withdrawals(self.reviews).values() if each.case_id not in self.cases and not each.had_left
+        ]
         if lapsed and not opinions(self.reviews[self.reviews.index(lapsed[-1]) :]):
-            found.append(f"it was withdrawn from case {lapsed[-1].case_id}, and is filed elsewhere now")
+            found.append("it was withdrawn before it came to this case")
         return found
 
     @cached_property

@@ -35,7 +35,7 @@ def base_and_number(slide_id: str) -> tuple[str, int]:
 
 class Index:
     def __init__(self, folder: Path, is_lasting: bool = False) -> None:
-        self.folder, self._changes = folder, Changes(folder)
+        self.folder, self.changes = folder, Changes(folder)
         self._database, self._was_broken = open_database(folder, is_lasting, self), False
         self._lock, self._sweeping = threading.RLock(), threading.RLock()
         self.rule: CaseRule | None = None
@@ -53,6 +53,8 @@ class Index:
         except (sqlite3.ProgrammingError, sqlite3.IntegrityError):
             raise
         except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_BUSY:
+                raise MilError(f"another process holds the index of {self.folder}; try again") from error
             log.warning("Making the index of %s again (%s)", self.folder, error)
             with self._lock:
                 self._database = in_memory(self) if self._was_broken else open_database(self.folder, False, self, True)
@@ -62,7 +64,7 @@ class Index:
             return work()
 
     def select(self, query: str, *values: object) -> list[Any]:
-        return self._run(lambda: self._database.execute(query, values).fetchall())
+        return self._run(lambda: self._execute(query, *values))
 
     def _execute(self, query: str, *values: object) -> list[Any]:
         """Inside `_run`."""
@@ -88,15 +90,24 @@ class Index:
         found = self.select("SELECT id FROM lookups WHERE kind = ? AND value = ? LIMIT ?", kind, value, most)
         return [slide_id for (slide_id,) in found]
 
+    def latest(self, kind: str, value: str, most: int) -> list[str]:
+        query = """SELECT id FROM lookups JOIN entries USING (id) WHERE kind = ? AND value = ?
+            ORDER BY json_extract(json, '$.written') DESC LIMIT ?"""
+        return [slide_id for (slide_id,) in self.select(query, kind, value, most)]
+
     def entries(self, ids: Iterable[str]) -> list[Entry]:
         """As they were last read."""
         query = "SELECT entries.json FROM json_each(?) AS asked CROSS JOIN entries ON entries.id = asked.value"
         return [Entry.model_validate_json(content) for (content,) in self.select(query, json.dumps([*ids]))]
 
-    def _filed(self, entry: Entry) -> Entry:
+    def filed(self, entry: Entry) -> Entry:
         places = (Source(place.name, Path(place.path), place.member) for place in entry.scan.places if place.path)
         filings = [*filter(None, map(self.filer.file, places))]
-        return entry if filings == entry.filings else entry.changed(filings=filings)
+        return (
+            entry
+            if (filings, self.filer.way) == (entry.filings, entry.way)
+            else entry.but(filings=filings, way=self.filer.way)
+        )
 
     def _put(self, slide_id: str, entry: Entry | None, stamp: str | None) -> None:
         if stamp:
@@ -124,11 +135,14 @@ class Index:
         known = dict(self.select(query, json.dumps(ids)))
 
         def read() -> None:
+            self._read_rule()  # another process may have filed the others by a newer one
             for slide_id in changed:
                 stamp = files_stamp(f"{self.folder}/{slide_id}")
                 entry = Entry.read(self.folder / slide_id) if stamp else None
-                stamp = "again" if entry and entry.damage else stamp  # the fault may pass
-                self._put(slide_id, self._filed(entry) if entry and not entry.scan.same_as else None, stamp)
+                twin = entry and entry.scan.same_as
+                stamp = "again" if twin or (entry and entry.damage) else stamp  # either may end with no change here
+                is_hidden = twin and files_stamp(f"{self.folder}/{twin}")
+                self._put(slide_id, self.filed(entry) if entry and not is_hidden else None, stamp)
 
         if changed := [each for each in ids if files_stamp(f"{self.folder}/{each}") != known.get(each, "")]:
             self._run(read, writes=True)
@@ -168,7 +182,7 @@ class Index:
         def refile() -> str:
             found = self._execute("SELECT id, json FROM entries WHERE id > ? ORDER BY id LIMIT ?", last, AT_ONCE)
             for slide_id, content in found:
-                if (filed := self._filed(entry := Entry.model_validate_json(content))) is not entry:
+                if (filed := self.filed(entry := Entry.model_validate_json(content))) is not entry:
                     self._put(slide_id, filed, None)
             return found[-1][0] if found else ""
 
@@ -215,6 +229,7 @@ class Index:
         """Bring the rows and cases up to date with the entries."""
 
         def some() -> None:
+            self._read_rule()
             for (name,) in self._execute("SELECT name FROM outdated LIMIT ?", AT_ONCE):
                 self._judge(name)
                 self._execute("DELETE FROM outdated WHERE name = ?", name)
@@ -233,7 +248,7 @@ class Index:
         """Look at every folder, for what was changed by hand."""
         with self._sweeping:
             self._follow_rule(may_stop)
-            mark, names = self._changes.end()[1], {slide_id for (slide_id,) in self.select("SELECT id FROM stamps")}
+            mark, names = self.changes.end()[1], {slide_id for (slide_id,) in self.select("SELECT id FROM stamps")}
             with suppress(FileNotFoundError, NotADirectoryError):
                 names.update(name for name in os.listdir(self.folder) if as_text(name) == name)  # noqa: PTH208
             self._refresh_many(sorted(names), may_stop)
@@ -242,9 +257,9 @@ class Index:
 
     def catch_up(self, may_stop: MayStop = never_stop) -> None:
         """Take in what any SlideMIL process has changed."""
-        if not ((mark := self._note("mark")) and (found := self._changes.since(mark))):
+        if not ((mark := self._note("mark")) and (found := self.changes.since(mark))):
             self.sweep(may_stop)
-            found = self._changes.since(self._note("mark")) or ([], "")
+            found = self.changes.since(self._note("mark")) or ([], "")
         self._follow_rule(may_stop)
         self._refresh_many(found[0], may_stop)
         self._set_note("mark", found[1])

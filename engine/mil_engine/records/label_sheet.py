@@ -40,7 +40,7 @@ def label_sheet(ledger: Ledger) -> str:
 
     def is_displaced(entry: Entry) -> bool:
         """Whether a label by its name could land on another scan."""
-        later = (each.written > entry.written for each in index.entries(index.ids("path", entry.place.path)))
+        later = (each.written > entry.written for each in index.entries(index.latest("path", entry.place.path, 1)))
         return not entry.place.is_there() and (
             is_in_use(key(entry.place.name)) or (entry.place.path != "" and any(later))
         )

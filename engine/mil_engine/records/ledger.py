@@ -10,7 +10,6 @@ from filelock import FileLock
 from mil_engine.core.storage import clear_partial, write_bytes, write_text
 from mil_engine.inputs.source import numbered
 from mil_engine.outputs.folder import OUTPUTS
-from mil_engine.records.changes import Changes
 from mil_engine.records.entry import Entry
 from mil_engine.records.index import Index, base_and_number
 from mil_engine.records.reviews import REVIEW_FILE, Review, Reviews
@@ -24,7 +23,7 @@ class Ledger:
     def __init__(self, folder: Path, is_lasting: bool = False) -> None:
         """An index that `is_lasting` is kept for the next start, however small the folder is."""
         self.folder = folder.absolute()
-        self.index, self._changes = Index(self.folder, is_lasting), Changes(self.folder)
+        self.index = Index(self.folder, is_lasting)
         self._turn, self._lock = threading.RLock(), FileLock(self.folder / HIDDEN / "lock")
 
     def entry(self, slide_id: str) -> Entry | None:
@@ -44,7 +43,7 @@ class Ledger:
         with self._turn, self._lock:
             if self._lock.lock_counter == 1:
                 self.index.catch_up()
-                for slide_id in self._changes.end()[0]:  # its writer may have been killed
+                for slide_id in self.index.changes.end()[0]:  # its writer may have been killed
                     self._tidy(self.folder / slide_id)
             yield
 
@@ -58,7 +57,7 @@ class Ledger:
     def changing(self, slide_id: str) -> Iterator[Path]:
         """Yields its folder."""
         with self.writing():
-            self._changes.add(slide_id)
+            self.index.changes.add(slide_id)
             try:
                 yield self.folder / slide_id
             finally:

@@ -14,7 +14,7 @@ from mil_engine.model.task import Task
 from mil_engine.outputs.folder import REPORT
 from mil_engine.outputs.patch_map import stored_map
 from mil_engine.records.reviews import Reviews
-from mil_engine.records.scan import HIDDEN, Scan
+from mil_engine.records.scan import ABSENT, HIDDEN, Scan
 from mil_engine.scoring.result import Result
 
 PIXELS_SINCE = 5  # the first format of results whose `content_hash` is of the pixels
@@ -25,7 +25,7 @@ def _entered_scale(out: Path, file_hash: str) -> float | None:
     path = out / HIDDEN / "scales" / f"{digest(file_hash)[:32]}.json"
     try:
         return SlideOptions(force_mpp=float(path.read_text())).force_mpp
-    except (FileNotFoundError, NotADirectoryError):
+    except ABSENT:
         return None
     except (ValueError, UsageError) as error:
         raise UsageError(f"{path}: damaged; delete it, and enter the µm/px again") from error
@@ -33,13 +33,14 @@ def _entered_scale(out: Path, file_hash: str) -> float | None:
 
 def implied_scan(folder: Path, result: Result | None, reviews: Reviews) -> Scan:
     """What `scan.json` would say, as far as the other files tell."""
+    reviewed = sorted({review.content_hash for review in reviews.reviews})
     if not result:
-        return Scan(former=sorted({review.content_hash for review in reviews.reviews}))
+        return Scan(former=reviewed)
     path, content = PurePath(result.source), result.content_hash
     is_own = result.slide_id in (strip_suffixes(path.name), path.parent.name)
     place = Place(path=result.source, name=result.slide_id if is_own else NUMBER.sub("", result.slide_id), content="")
     if result.format_version >= PIXELS_SINCE:
-        return Scan(content=content, places=[place], mpp=result.mpp if result.mpp_assumed else None)
+        return Scan(content=content, former=reviewed, places=[place], mpp=result.mpp if result.mpp_assumed else None)
     is_dismissed = reviews.dismissed == digest(content, result.message)
     return Scan(
         former=[content],

@@ -26,7 +26,7 @@ def _differ(one: Entry, other: Entry) -> bool:
 
 def merged(ledger: Ledger, entries: Sequence[Entry]) -> Entry:
     """Earlier releases gave a renamed slide a second folder. The latest answer's takes over, and the others stay."""
-    *others, kept = sorted(entries, key=lambda entry: (bool(entry.answer), entry.when, entry.written))
+    *others, kept = sorted(entries, key=lambda entry: (bool(entry.answer), entry.when, -len(entry.slide_id)))
     for other in others:
         if other.damage:
             continue
@@ -37,6 +37,7 @@ def merged(ledger: Ledger, entries: Sequence[Entry]) -> Entry:
             "content": scan.content or other.scan.content,
             "former": sorted({*scan.former, *other.scan.former}),
             "places": [*places.values()],
+            "same_as": "",
             "mpp": scan.mpp or other.scan.mpp,
         }
         kept = ledger.save(kept.slide_id, scan.model_copy(update=changes)) or kept
@@ -66,7 +67,9 @@ def earlier_entries(ledger: Ledger, source: Source, place: Place) -> list[Entry]
     found = [entry for entry in ledger.find("former", file_hash) if file_hash and not is_of_another(entry)]
     if len(found) > 1:
         found = [entry for entry in found if entry.place.path == place.path or entry.place.name == place.name][:1]
-    if (named := ledger.entry(place.name)) and named.scan.former == [""] and not named.scan.content and named.result:
+    if (named := ledger.entry(place.name)) and not (named.scan.places or named.scan.content or found):
+        return [named]  # its result is damaged, and only its name tells what it was
+    if named and named.scan.former == [""] and not named.scan.content and named.result:
         with suppress(UsageError):
             is_its = not named.is_finished or legacy.is_slide_of(source, named.result)
             found += [named] * (is_its and key(named.place.name) == key(place.name))
@@ -74,8 +77,9 @@ def earlier_entries(ledger: Ledger, source: Source, place: Place) -> list[Entry]
 
 
 def migrate_some(ledger: Ledger) -> bool:
-    """Write `scan.json` for some of the folders that lack it. Returns whether there were any."""
+    """Write `scan.json` for some of the folders that lack it, or its cases. Returns whether there were any."""
     with ledger.writing():
         for slide_id in (ids := ledger.index.ids("is", "unmigrated", AT_ONCE)):
-            ledger.amend(slide_id)
+            if entry := ledger.entry(slide_id):
+                ledger.save(slide_id, entry.with_cases_seen())
     return bool(ids)

@@ -26,6 +26,10 @@ class Review(Record):
     """Whether it ends a disagreement, so that earlier answers no longer count."""
     case_id: str = ""
     """The case that the slide was withdrawn from, or restored to."""
+    had_left: bool = False
+    """Whether it was no longer in that case, so that the withdrawal only confirms a move."""
+    browser: str = ""
+    """It tells apart reviewers who give no name."""
 
     @property
     def when(self) -> datetime:
@@ -39,6 +43,11 @@ class Review(Record):
     @property
     def who(self) -> str:
         return self.reviewer or "unnamed"
+
+    def is_by_same(self, other: "Review") -> bool:
+        if self.reviewer and other.reviewer:
+            return self.reviewer.casefold() == other.reviewer.casefold()
+        return self.browser == other.browser and bool(self.browser or self.reviewer == other.reviewer)
 
     def in_words(self) -> str:
         if self.kind == "label":
@@ -64,7 +73,7 @@ def opinions(reviews: Sequence[Review]) -> list[Review]:
     found: list[Review] = []
     for review in reviews:
         if review.kind in ("label", "uncertain"):
-            others = [each for each in found if each.reviewer.casefold() != review.reviewer.casefold()]
+            others = [each for each in found if not each.is_by_same(review)]
             found = [review] if review.settles else [*others, review]
     return found
 

@@ -25,21 +25,31 @@ def group_of(entry: Entry) -> str:
     return entry.filings[-1].case if entry.filings else f"/{entry.slide_id}/"
 
 
+def with_member(value: str, member: str | None) -> str:
+    """The slides of one `.npz` share a file."""
+    return value if member is None else f"{value}/{member}"
+
+
 def lookups(entry: Entry) -> Iterator[tuple[str, str]]:
     """The kinds and values under which it is found."""
     scan = entry.scan
     yield "group", group_of(entry)
-    yield from (("group", filing.case) for filing in entry.filings)
+    yield from (("group", case) for case in (*entry.cases, *entry.left))
     yield from [("content", scan.content)] if scan.content else (("former", each) for each in scan.former)
     for place in scan.places:
-        yield from (("path", place.path), ("name", key(place.name)))
-        if place.state:
-            yield from (("state", place.state + place.path), ("lineage", place.lineage), ("size", str(place.size)))
+        yield from (("path", with_member(place.path, place.member)), ("name", key(place.name)))
+        if place.state and not scan.passed_over:
+            yield from (
+                ("state", place.state + place.path),
+                ("lineage", with_member(place.lineage, place.member)),
+                ("size", str(place.size)),
+            )
     states = {
         "copied": len(scan.places) > 1,
         "passed over": scan.passed_over,
         "reviewed": entry.reviews or entry.damage,
-        "unmigrated": not entry.is_migrated,
+        "unmigrated": not entry.is_migrated or (entry.cases and not entry.seen_in and not entry.damage),
+        "refiled": entry.seen_in and entry.cases.keys() - entry.seen_in,
         "unmatched": not scan.content,
         "unreported": entry.answer and scan.reported != entry.report_hash,
     }
@@ -70,7 +80,14 @@ def filters_of(entry: Entry) -> set[str]:
 def urgency_of(entry: Entry) -> Urgency:
     passed = filters_of(entry)
     is_open, is_waiting = "unreviewed" in passed, not entry.result and "withdrawn" not in passed
-    holds = is_open and "positive" in passed, "failed" in passed, "flagged" in passed, is_open, is_waiting, True
+    holds = (
+        (is_open and "positive" in passed) or "disputed" in passed,
+        "failed" in passed,
+        "flagged" in passed,
+        is_open,
+        is_waiting,
+        True,
+    )
     return Urgency(holds.index(True))
 
 

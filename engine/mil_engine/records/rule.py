@@ -7,8 +7,9 @@ from typing import Self
 from mil_engine.cohort.grouping import Grouping
 from mil_engine.core.errors import UsageError
 from mil_engine.core.records import Record, read_record
-from mil_engine.inputs.source import Source
+from mil_engine.inputs.source import Source, full_path
 from mil_engine.model.task import Task
+from mil_engine.records.scan import ABSENT
 
 RULE_FILE = ".cases.json"
 
@@ -26,7 +27,7 @@ class CaseRule(Record):
     def stored(cls, folder: Path) -> Self | None:
         try:
             return read_record(cls, folder / RULE_FILE)
-        except (FileNotFoundError, NotADirectoryError):
+        except ABSENT:
             return None
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{folder / RULE_FILE}: damaged; delete it, and give the case option again") from error
@@ -37,7 +38,7 @@ def with_inputs(earlier: Iterable[Path], inputs: Iterable[Path], is_chosen: bool
 
     One file stands for those of its kind beside it. Its folder is a case, and stays one when it is named later.
     """
-    earlier, inputs = list(earlier), [path.absolute() for path in inputs]
+    earlier, inputs = list(earlier), [*map(full_path, inputs)]
     cases = {path.parent for path in earlier if path.is_file() and not is_chosen}
     inputs = [path for path in inputs if path not in cases or any(each.is_dir() for each in path.iterdir())]
     folders = {path for path in inputs if path.is_dir()}

@@ -5,6 +5,7 @@ from mil_engine.inputs.identity import Place
 
 SCAN_FILE = "scan.json"
 HIDDEN = ".slidemil"
+ABSENT = FileNotFoundError, NotADirectoryError
 
 
 class Scan(Record):
@@ -15,6 +16,8 @@ class Scan(Record):
     """The hashes by which earlier formats knew it."""
     places: list[Place] = []
     """The latest is last. There are several if it has copies."""
+    cases: dict[str, list[str]] = {}
+    """The cases in which it has been seen, under each way of grouping."""
     mpp: float | None = None
     """The µm/px that somebody entered for it."""
     dismissed: str = ""

@@ -1,6 +1,8 @@
 """Recording where each scan is seen. A scan is of the case in which it was seen last."""
 
 import logging
+import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,15 +11,19 @@ from mil_engine.core.threads import MayStop, never_stop
 from mil_engine.inputs.discover import Found
 from mil_engine.inputs.features.discover import inputs_around
 from mil_engine.inputs.identity import Place, has_grown, identify, unopened
-from mil_engine.inputs.source import Source, as_text, strip_suffixes
+from mil_engine.inputs.source import Source, as_text, full_path, strip_suffixes
 from mil_engine.outputs.folder import OUTPUTS, set_aside
 from mil_engine.records.entry import Entry
 from mil_engine.records.ledger import Ledger
 from mil_engine.records.migration import earlier_entries, merge_twins, merged
+from mil_engine.records.rows import with_member
 from mil_engine.records.scan import SCAN_FILE, Scan
 from mil_engine.scoring.result import RESULT_FILE
 
 log = logging.getLogger(__name__)
+
+RECENT = 8  # of the scans that have lain at one path, only the latest can have been half of the present one
+ABOUT_A_SLIDE = re.compile(r"[\W_]*(label|macro|thumb(nail)?|overview|preview|barcode)$", re.IGNORECASE)
 
 
 def _slot(place: Place) -> tuple[str, str | None]:
@@ -42,8 +48,13 @@ def entry_of(ledger: Ledger, source: Source, place: Place) -> Entry | None:
 def _unfinished(ledger: Ledger, source: Source, now: Place) -> Iterator[tuple[Entry, Place]]:
     """What was recorded of this file while it was being written, and what was never read and is now written over."""
     paths = [as_text(path.absolute()) for path in source.series] or [now.path]
-    asked = [*(("path", path) for path in paths), *[("lineage", now.lineage)] * bool(now.lineage)]
-    for entry in {entry.slide_id: entry for each in asked for entry in ledger.find(*each)}.values():
+    asked = [("path", path) for path in paths] + ([("lineage", now.lineage)] if now.lineage else [])
+    ids = {
+        each: None
+        for kind, value in asked
+        for each in ledger.index.latest(kind, with_member(value, now.member), RECENT)
+    }
+    for entry in filter(None, map(ledger.entry, ids)):
         if entry.scan.content == now.content or entry.reviews:
             continue
         for before in (place for place in entry.scan.places if place.member == now.member):
@@ -70,37 +81,63 @@ def _forget(ledger: Ledger, slide_id: str, place: Place) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-def _with_place(scan: Scan, place: Place) -> Scan:
-    """Without the places that no longer hold it."""
-    others = [each for each in scan.places if _slot(each) != _slot(place) and each.is_there()]
-    at = next((number for number, each in enumerate(scan.places) if _slot(each) == _slot(place)), len(others))
-    return scan.model_copy(update={"content": place.content, "places": [*others[:at], place, *others[at:]]})
+def _needed(ledger: Ledger, places: list[Place], latest: Place) -> list[Place]:
+    """Those that hold it, and of the others one for each further case. A copy that is archived stays in its case."""
+
+    def case(place: Place) -> tuple[str, ...]:
+        filing = ledger.index.filer.file(Source(place.name, Path(place.path), place.member))
+        return (filing.case,) if filing else ()
+
+    def is_alias(place: Place) -> bool:
+        return case(place) == case(latest) and os.path.realpath(place.path) == os.path.realpath(latest.path)
+
+    there = [
+        each
+        for each in places
+        if each == latest or (each.is_there() and not (each.state == latest.state and is_alias(each)))
+    ]
+    gone = {case(each): each for each in places if case(each) and case(each) not in map(case, there)}
+    return [*gone.values(), *there]
+
+
+def _with_place(ledger: Ledger, entry: Entry | None, place: Place) -> Scan:
+    """If it is new there, it has moved from the places that no longer hold it."""
+    scan = entry.scan if entry else Scan()
+    if entry and not entry.seen_in:
+        scan = entry.with_cases_seen()
+    if _slot(place) in map(_slot, scan.places):
+        places = [place if _slot(each) == _slot(place) else each for each in scan.places]
+    else:
+        places = [*filter(Place.is_there, scan.places), place]
+    scan = scan.model_copy(update={"content": place.content, "places": _needed(ledger, places, place)})
+    return ledger.index.filed(Entry(slide_id="", scan=scan)).with_cases_seen()
 
 
 def see(ledger: Ledger, source: Source, place: Place) -> Entry | None:
     """Record that `place` holds its scan. None for a file that is missing, if a slide of its name is known."""
     ledger.index.catch_up()
     known = ledger.find("content", place.content)
-    if len(known) == 1 and known[0].scan.places == [place] and not known[0].damage:
+    if len(known) == 1 and not known[0].damage and known[0].scan == _with_place(ledger, known[0], place):
         return known[0]
     with ledger.writing():
         if source.state() != place.state:  # another process may have recorded what is there now
             place = identify(source)
         ledger.index.refresh([place.name])
         same = [*ledger.find("content", place.content), *earlier_entries(ledger, source, place)]
-        if not (place.state or same) and (ledger.find("path", place.path) or ledger.entry(place.name)):
+        is_typed_wrongly = ledger.entry(place.name) and not os.path.lexists(source.path)
+        if not (place.state or same) and (ledger.index.ids("path", place.path, most=1) or is_typed_wrongly):
             return None
         entry, freed = merged(ledger, same) if same else None, []
         for half, before in list(_unfinished(ledger, source, place)):
             if not entry or half.slide_id != entry.slide_id:
                 _forget(ledger, half.slide_id, before)
                 freed += [half.slide_id] * (before.name == place.name and not ledger.entry(half.slide_id))
-        scan = _with_place(entry.scan if entry else Scan(), place)
+        scan = _with_place(ledger, entry, place)
         if entry and scan == entry.scan and SCAN_FILE not in entry.damage:
             return entry
         now = ledger.save(entry.slide_id if entry else next(iter(freed), "") or ledger.free_id(place.name), scan)
-    if now and entry and {each.case for each in entry.filings} - {each.case for each in now.filings}:
-        log.warning("%s has left case %s; it is now at %s", now.slide_id, entry.filings[-1].name, place.path)
+    if now and entry and (left := entry.cases.keys() - now.cases.keys()):
+        log.warning("%s has left case %s; it is now at %s", now.slide_id, entry.cases[min(left)], place.path)
     elif now and not entry and now.slide_id != place.name:
         log.info("%s is stored as %s, since its name is taken", source.path, now.slide_id)
     return now
@@ -110,7 +147,7 @@ def _may_matter(ledger: Ledger, source: Source) -> bool:
     """Whether it has a case, or may be a known scan. The others are read only when they are scored."""
     place = unopened(source)
     clues = {"path": place.path, "name": key(place.name), "lineage": place.lineage, "size": str(place.size)}
-    return bool(place.state) and (
+    return (bool(place.state) or (source.path.is_symlink() and not ledger.index.ids("path", place.path, most=1))) and (
         bool(ledger.index.filer.file(source)) or any(ledger.index.ids(*each, most=1) for each in clues.items())
     )
 
@@ -120,10 +157,9 @@ def _passed_over(found: Found) -> Iterator[Source]:
     slides = {(slide.path.parent, slide.name) for slide in found.slides}
     for path in found.passed_over:
         name = as_text(strip_suffixes(path.name))
-        stems = (name[:end] for end in range(1, len(name) + 1) if not name[end : end + 1].isalnum())
         if path.is_dir():
             yield Source(name, path / "*")
-        elif not any((path.parent, stem) in slides for stem in stems):
+        elif (path.parent, strip_suffixes(ABOUT_A_SLIDE.sub("", name))) not in slides or path.is_symlink():
             yield Source(name or "_", path)
 
 
@@ -151,26 +187,26 @@ def survey(ledger: Ledger, confined: Path | None = None, may_stop: MayStop = nev
     """Bring the records up to date with the scanned folders, and with `confined`, out of which no link is followed."""
     ledger.index.sweep(may_stop)
     merge_twins(ledger)
-    scanned = {*(ledger.index.rule.inputs if ledger.index.rule else ()), *([confined.absolute()] if confined else ())}
-    found = inputs_around(sorted(scanned))
-    for source in _changed(ledger, found.slides, may_stop):
-        if confined and source.path.is_relative_to(confined.absolute()) and not source.lies_within(confined):
+    confined = confined and full_path(confined)
+    scanned = [*filter(None, [confined]), *(ledger.index.rule.inputs if ledger.index.rule else ())]
+    found = inputs_around({path.resolve(): path for path in reversed(scanned)}.values())
+    for source in _unrecorded(ledger, found.slides, may_stop):
+        if confined and source.path.is_relative_to(confined) and not source.lies_within(confined):
             found.passed_over.append(source.path)
-            found.slides.remove(source)
         elif _may_matter(ledger, source):
             see(ledger, source, identify(source))
-    _note_passed_over(ledger, found, scanned)
-    for entry in ledger.find("is", "copied"):
-        if 0 < sum(place.is_there() for place in entry.scan.places) < len(entry.scan.places):
-            with ledger.writing():
-                for now in ledger.find("content", entry.scan.content):
-                    ledger.amend(now.slide_id, places=[*filter(Place.is_there, now.scan.places)] or now.scan.places)
+    _note_passed_over(ledger, found, set(scanned))
+    for entry in (*ledger.find("is", "copied"), *ledger.find("is", "refiled")):
+        if (there := [*filter(Place.is_there, entry.scan.places)]) and _with_place(
+            ledger, entry, there[-1]
+        ) != entry.scan:
+            see(ledger, there[-1].source(), there[-1])
     ledger.index.judge(may_stop)
 
 
-def _changed(ledger: Ledger, slides: Iterable[Source], may_stop: MayStop) -> Iterator[Source]:
+def _unrecorded(ledger: Ledger, slides: Iterable[Source], may_stop: MayStop) -> Iterator[Source]:
     recorded = {value for (value,) in ledger.index.select("SELECT value FROM lookups WHERE kind = 'state'")}
-    for source in list(slides):
+    for source in slides:
         may_stop()
         if source.state() + source.place not in recorded:
             yield source

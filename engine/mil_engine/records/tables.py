@@ -14,6 +14,7 @@ from filelock import FileLock
 from mil_engine.cohort.grouping import Grouping
 from mil_engine.core.errors import MilError, UsageError, first_line
 from mil_engine.core.storage import clear_partial, write_bytes, write_text
+from mil_engine.core.threads import MayStop, never_stop
 from mil_engine.model.bundle import Manifest
 from mil_engine.outputs.text import sheet_text
 from mil_engine.records import rows
@@ -27,7 +28,7 @@ from mil_engine.records.sightings import survey
 
 log = logging.getLogger(__name__)
 
-SOON_S = 2
+SOON_S, TABLES_LOCK = 2, ".results.lock"
 CASE_COLUMNS = ["case_id", "label", "model_label", "reviewed_by", "answer", "needs_review", "reasons", "slides"]
 CASE_COLUMNS += ["not_scored", "slide_ids", "withdrawn"]
 COLUMNS = {RESULTS: rows.COLUMNS, CASES: CASE_COLUMNS}
@@ -84,7 +85,7 @@ def keep_cases(folder: Path, grouping: Grouping, manifest: Manifest, inputs: Ite
     if not (grouping.checked() or CaseRule.stored(folder)):
         return
     require_ours(folder / CASES)
-    with FileLock(folder / ".results.lock"):
+    with FileLock(folder / TABLES_LOCK):
         earlier = CaseRule.stored(folder)
         rule = CaseRule(
             grouping=grouping.checked() or (earlier.grouping if earlier else grouping),
@@ -94,6 +95,10 @@ def keep_cases(folder: Path, grouping: Grouping, manifest: Manifest, inputs: Ite
         )
         if rule != earlier:
             write_text(folder / RULE_FILE, rule.model_dump_json())
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", "") or first_line(error)
 
 
 def _write(path: Path, text: Callable[[], str]) -> None:
@@ -117,9 +122,9 @@ def publish(ledger: Ledger) -> None:
         try:
             work()
         except (OSError, MilError) as error:
-            faults.append(f"{folder / name} is not up to date ({getattr(error, 'strerror', '') or first_line(error)})")
+            faults.append(f"{folder / name} is not up to date ({_cause(error)})")
 
-    with FileLock(folder / ".results.lock"):
+    with FileLock(folder / TABLES_LOCK):
         clear_partial(folder / HIDDEN)
         index.catch_up()
         index.judge()
@@ -129,6 +134,22 @@ def publish(ledger: Ledger) -> None:
     attempt("*/report.html", lambda: [update_report(ledger, each) for each in index.ids("is", "unreported")])
     if faults:
         raise TableError(f"{'; '.join(faults)}. Each slide's own result is safe")
+
+
+def _remove_tables(folder: Path) -> None:
+    for name in (RESULTS, CASES):
+        with suppress(OSError, MilError):
+            require_ours(folder / name)
+            (folder / name).unlink()
+
+
+def survey_for_tables(ledger: Ledger, confined: Path | None = None, may_stop: MayStop = never_stop) -> None:
+    """A slide that could not be recorded would be missing from its case, so the tables go if that happens."""
+    try:
+        survey(ledger, confined, may_stop)
+    except (OSError, MilError) as error:
+        _remove_tables(ledger.folder)
+        raise TableError(f"the tables in {ledger.folder} cannot be brought up to date ({_cause(error)})") from error
 
 
 def publish_soon(ledger: Ledger, confined: Path | None = None) -> None:
@@ -144,10 +165,7 @@ def publish_soon(ledger: Ledger, confined: Path | None = None) -> None:
     except (CancelledError, OSError, MilError):
         if ledger.index.rule or not ledger.index.is_ready:  # a slide that was not seen would be missing from its case
             log.warning("The tables in %s are not up to date; the next run makes them again", ledger.folder)
-            for name in (RESULTS, CASES):
-                with suppress(OSError, MilError):
-                    require_ours(ledger.folder / name)
-                    (ledger.folder / name).unlink()
+            _remove_tables(ledger.folder)
             return
     try:
         publish(ledger)

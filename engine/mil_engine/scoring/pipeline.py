@@ -1,5 +1,6 @@
 """The one path from a slide to features, for training and for scoring alike."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from mil_engine.core.threads import MayStop, never_stop
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.inputs.slides.base import SlideFile
-from mil_engine.inputs.slides.slide import SlideOptions, microns_per_pixel, open_slide
+from mil_engine.inputs.slides.slide import SlideOptions, microns_per_pixel, open_slide, scale_doubts
 from mil_engine.model.recipe import Recipe
+from mil_engine.patching.agreement import LevelsDifferError, check_level, lost_tissue
+from mil_engine.patching.colours import find_glass
 from mil_engine.patching.geometry import Grid, lay_grid
 from mil_engine.patching.overview import Overview, read_overview
 from mil_engine.patching.patches import Patches
@@ -64,6 +67,26 @@ class Encoded:
     """Patches left out."""
 
 
+def _locate(
+    slide: SlideFile, mpp: float, recipe: Recipe, options: SlideOptions, may_stop: MayStop, tally: Tally
+) -> tuple[Grid, Overview, Tissue, list[str]]:
+    """Where the tissue is, and doubts about the levels. If those differ, level 0 alone is read."""
+    grid = lay_grid(slide.levels, mpp, recipe.patch_um, recipe.patch_px)
+    overview = read_overview(slide, grid, options.max_damaged > 0, may_stop)
+    glass = find_glass(overview, recipe.tissue_rule)
+    with suppress(LevelsDifferError):
+        for level in {slide.levels[0], grid.level} if len(slide.levels) > 1 else ():
+            check_level(slide.tiles(level, grid.side), overview, glass)
+        return grid, overview, find_tissue(slide, overview, grid, glass, recipe, tally, may_stop), []
+    slide.levels = slide.levels[:1]
+    slide.note = "; ".join(filter(None, [slide.note, "its levels differ, so only level 0 was read"]))
+    grid = lay_grid(slide.levels, mpp, recipe.patch_um, recipe.patch_px)
+    fine = read_overview(slide, grid, options.max_damaged > 0, may_stop)
+    glass = find_glass(fine, recipe.tissue_rule)
+    doubts = lost_tissue(overview, fine, grid, glass, options.max_damaged) if grid.columns and grid.rows else []
+    return grid, fine, find_tissue(slide, fine, grid, glass, recipe, tally, may_stop), doubts
+
+
 def open_section(
     path: Path,
     recipe: Recipe,
@@ -76,10 +99,9 @@ def open_section(
         slide = open_slide(path)
     try:
         mpp, mpp_assumed = microns_per_pixel(slide, options)
-        grid = lay_grid(slide.levels, mpp, recipe.patch_um, recipe.patch_px)
         with seconds.stage("tissue"):
-            overview = read_overview(slide, grid, options.max_damaged > 0, may_stop)
-            tissue = find_tissue(slide, overview, grid, recipe, tally, may_stop)
+            grid, overview, tissue, doubts = _locate(slide, mpp, recipe, options, may_stop, tally)
+        doubts += [*slide.doubts, *([] if mpp_assumed else scale_doubts(slide, mpp))]
         cells = np.argwhere(tissue.kept)[:, ::-1]
         with seconds.stage("open"):
             tiles = slide.tiles(grid.level, grid.side)
@@ -100,7 +122,7 @@ def open_section(
         tissue,
         patches,
         stain,
-        [*slide.doubts, *tissue.doubts(grid, recipe.patch_um)],
+        [*doubts, *tissue.doubts(grid, recipe.patch_um)],
     )
 
 

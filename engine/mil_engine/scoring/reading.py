@@ -56,9 +56,9 @@ class Reading:
             self._encoders[recipe, identity] = RememberingEncoder(encoder, self._sections[recipe].patches, recipe.width)
         return self._encoders[recipe, identity]
 
-    def stamp(self, backend: str, precision: str) -> str:
-        """A result's `input_hash`."""
-        return digest(self.place.content, self.place.header, self.options, backend, precision)
+    def stamp(self, backend: str, precision: str, place: Place) -> str:
+        """The `input_hash` of a result for this file, or for a copy of it."""
+        return digest(place.content, place.header, self.options, backend, precision)
 
     def unscored(self, bundle: Bundle, backend: str, device: str, precision: str) -> Result:
         """All that is known of its result before it is read."""
@@ -77,7 +77,7 @@ class Reading:
             threshold=bundle.manifest.calibration.cut,
             rule_in_threshold=bundle.manifest.calibration.rule_in,
             negative_class=bundle.manifest.task.classes[0] if bundle.manifest.task.has_negative else None,
-            input_hash=self.stamp(backend, precision),
+            input_hash=self.stamp(backend, precision, self.place),
             content_hash=self.place.content,
         )
 

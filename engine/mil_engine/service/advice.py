@@ -8,10 +8,11 @@ from mil_engine.scoring.result import Result
 REMEDIES = {
     Fault.NO_SCALE: "Enter the µm/px from the scanner's settings. It is about 0.5 at 20x and 0.25 at 40x.",
     Fault.DOUBTFUL_SCALE: "Check that the whole slide was scanned, and the scanner's µm/px.",
+    Fault.OUT_OF_MEMORY: "Close other programs on the machine that runs the service. Then retry.",
     Fault.NOT_SAVED: "Free some space on the results disk, or have its rights checked. Then retry.",
     Fault.NO_TISSUE: "Look at the glass. If it has tissue, clean it and scan it again. Then withdraw this scan.",
     Fault.TOO_COARSE: "Scan it again at a higher magnification.",
-    Fault.DAMAGED: "The file is incomplete or damaged. Copy it from the scanner again, or scan the slide again.",
+    Fault.DAMAGED: "The file is damaged. Copy it from the scanner again, or scan the slide again and withdraw this.",
     Fault.MISSING: "Put the file back in the scan folder, and retry.",
     Fault.NOT_BRIGHTFIELD: "Only brightfield scans can be scored. Scan it as one, or withdraw this.",
     Fault.UNSUPPORTED: (

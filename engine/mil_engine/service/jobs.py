@@ -4,11 +4,13 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from pathlib import Path
 
 from mil_engine.core.errors import DeviceLostError, MilError, first_line
 from mil_engine.inputs.source import Source
 from mil_engine.outputs.folder import Output
+from mil_engine.records.entry import Entry
 from mil_engine.scorer import Scorer
 from mil_engine.scoring.result import Result
 from mil_engine.service.keeper import Keeper
@@ -89,7 +91,9 @@ class Jobs:
             results = self.scorer.failures(
                 source, MilError(f"unexpected failure ({first_line(error)}); please report it")
             )
-        stored = [keeper.ledger.entry(result.slide_id) for keeper, result in zip(self.keepers, results, strict=True)]
+        stored: list[Entry | None] = [None for _ in results]
+        with suppress(OSError, MilError):  # or the slide would stay unfinished for ever
+            stored = [keeper.ledger.entry(each.slide_id) for keeper, each in zip(self.keepers, results, strict=True)]
         with self._lock:
             self.unsaved.pop(source.slide_id, None)
             del self._waiting[source.slide_id, source.path]

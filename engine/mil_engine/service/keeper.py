@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from pathlib import Path
 
 from mil_engine.core.errors import MilError, first_line
@@ -11,8 +12,7 @@ from mil_engine.core.threads import Closing
 from mil_engine.inputs.source import Source
 from mil_engine.records.ledger import CASES, RESULTS, Ledger
 from mil_engine.records.migration import migrate_some
-from mil_engine.records.sightings import survey
-from mil_engine.records.tables import publish, publish_soon, require_ours
+from mil_engine.records.tables import publish, publish_soon, require_ours, survey_for_tables
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +35,15 @@ class Keeper:
     def survey(self) -> None:
         with self._surveying:
             start = time.monotonic()
-            survey(self.ledger, self._confined, self._closed.stop_if_set)
+            survey_for_tables(self.ledger, self._confined, self._closed.stop_if_set)
             self._survey_s = time.monotonic() - start
 
     def catch_up(self) -> None:
         """For a page, which waits for nothing long. In a large folder, what is changed by hand shows later."""
         if self._survey_s < QUICK_S:
-            self.survey()
-        elif self.ledger.index.is_ready:
+            with suppress(MilError):  # the page says so, once the keeper has met it too
+                self.survey()
+        if self.ledger.index.is_ready:
             self.ledger.index.catch_up()
             self.ledger.index.judge()
 

@@ -19,6 +19,7 @@ class Verdict(BaseModel):
     note: Text = Field(default="", max_length=2000)
     reviewer: Text = Field(default="", max_length=100)
     settles: bool = Field(default=False, description="End a disagreement with this answer.")
+    browser: str = Field(default="", max_length=64, description="Tells apart reviewers who give no name.")
     case_id: str | None = Field(default=None, description="To withdraw it from. Default: where it was last seen.")
     model_label: str | None = Field(default=None, description="The result's, as the reviewer saw it.")
     content_hash: str | None = Field(default=None, description="Likewise. If either has changed, the answer is 409.")
@@ -37,6 +38,7 @@ def _require_seen(entry: Entry, verdict: Verdict) -> None:
 def _case(entry: Entry, verdict: Verdict) -> str:
     """The one that it is withdrawn from, or restored to."""
     cases = {name: each.case for each in entry.filings for name in (each.name, each.case)}
+    cases |= {case: case for case in entry.left}
     if verdict.kind == "restored":
         held = withdrawals(entry.reviews)
         if (case := cases.get(verdict.case_id or "", verdict.case_id) or next(reversed(held), None)) not in held:
@@ -48,13 +50,14 @@ def _case(entry: Entry, verdict: Verdict) -> str:
 
 
 def _said(entry: Entry, verdict: Verdict) -> dict[str, object]:
-    said = verdict.model_dump(include={"kind", "note", "reviewer"})
+    said = verdict.model_dump(include={"kind", "note", "reviewer", "browser"})
     if verdict.kind in ("note", "withdrawn") and not verdict.note:
         raise HTTPException(422, "write the note first" if verdict.kind == "note" else "give the reason in the note")
     if verdict.kind != "label" and verdict.label:
         raise HTTPException(422, f"a review of the kind {verdict.kind} has no label")
     if verdict.kind in ("withdrawn", "restored"):
-        return said | {"case_id": _case(entry, verdict)}
+        case = _case(entry, verdict)
+        return said | {"case_id": case, "had_left": case in entry.left}
     if verdict.kind == "note":
         return said
     if not entry.answer:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mil_engine.core.errors import InputError
 from mil_engine.inputs.identity import Place, identify
-from mil_engine.inputs.source import Source, as_text
+from mil_engine.inputs.source import Source, as_text, full_path
 from mil_engine.records.entry import Entry
 
 
@@ -22,7 +22,7 @@ def is_inside(path: Path, folder: Path) -> bool:
 
 class ScanFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self._was_mounted = path, os.path.ismount(path)
+        self.path, self._was_mounted = full_path(path), os.path.ismount(path)
 
     @property
     def is_lost(self) -> bool:
@@ -31,7 +31,7 @@ class ScanFolder:
 
     def shortened(self, source: str) -> str:
         """A slide's path, from this folder on if it lies within."""
-        return source.removeprefix(as_text(self.path.absolute()).rstrip(os.sep) + os.sep)
+        return source.removeprefix(as_text(self.path).rstrip(os.sep) + os.sep)
 
     def at_places(self, entry: Entry) -> Iterator[tuple[Place, Source]]:
         """Whatever slides now lie where its scan was seen."""
@@ -53,6 +53,6 @@ class ScanFolder:
             raise SlideGoneError("Another scan has taken this slide's place in the scan folder.")
         if not entry.place.path:
             raise SlideGoneError("This result is of an earlier version, and its slide has been moved away or changed.")
-        if not Path(entry.place.path).is_relative_to(self.path.absolute()):
+        if not Path(entry.place.path).is_relative_to(self.path):
             raise SlideGoneError("The slide lies outside the scan folder, so the service does not read it.")
         raise SlideGoneError("The slide has been moved away from the scan folder.")

@@ -23,6 +23,7 @@ function sendForms(onSent) {
     output.value = "";
     try {
       const said = { ...Object.fromEntries(new FormData(form, event.submitter)), case_id: event.submitter?.dataset.case };
+      if ("reviewer" in said) said.browser = localStorage.browser ??= Math.random().toString(36).slice(2);
       const response = await request(form.dataset.post, said);
       if ("reviewer" in said) localStorage.reviewer = said.reviewer;
       onSent(form, await response.json());

@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 from shapely.geometry import shape
 
 from mil_engine.cohort.columns import key
+from mil_engine.cohort.matching import some
 from mil_engine.core.arrays import Mask
 from mil_engine.core.errors import CohortError, first_line
 from mil_engine.inputs.discover import walk
@@ -20,6 +22,7 @@ from mil_engine.inputs.source import strip_suffixes
 from mil_engine.model.task import Task
 
 POSITIVE_COVER = 0.25
+LEAST_ON_TISSUE, TINY_PATCHES, MOST_TINY_ASTRAY = 1 / 3, 4, 0.1
 LESION_GROUPS = ("_0", "_1", "tumor", "tumour", "metastasis", "metastases")
 CUT_OUT_GROUPS = ("_2", "normal", "exclusion")
 
@@ -111,14 +114,31 @@ def read_lesions(
     if unknown := {group for group, _ in areas if key(group) not in {*lesions, *cut_outs}}:
         raise CohortError(f"{path}: unknown group {', '.join(sorted(unknown))}; give --lesion-group or --normal-group")
 
-    def union(groups: Collection[str]) -> shapely.Geometry:
-        return shapely.union_all([shapely.make_valid(outline) for group, outline in areas if key(group) in groups])
+    def valid(groups: Collection[str]) -> list[shapely.Geometry]:
+        return [shapely.make_valid(outline) for group, outline in areas if key(group) in groups]
 
-    return union(lesions).difference(union(cut_outs))
+    holes = valid(cut_outs)
+
+    def cut(lesion: shapely.Geometry) -> shapely.Geometry:
+        """The inner outline wins, so one of normal tissue around the lesion cuts nothing."""
+        inner = (hole for hole in holes if hole.area <= lesion.area or (hole & lesion).area < lesion.area / 2)
+        return lesion.difference(shapely.union_all([*inner]))
+
+    return shapely.union_all([*map(cut, valid(lesions))])
+
+
+def _boxes(layout: Layout) -> NDArray[np.object_]:
+    return np.asarray(shapely.box(*layout.coords.T, *(layout.coords + layout.size).T))
+
+
+def share_on_tissue(lesions: shapely.Geometry, layout: Layout) -> float:
+    shapely.prepare(lesions)
+    touched = (boxes := _boxes(layout))[shapely.intersects(lesions, boxes)]
+    return float(lesions.intersection(shapely.union_all(touched)).area / lesions.area)
 
 
 def covered(lesions: shapely.Geometry, layout: Layout) -> Mask:
-    boxes = shapely.box(*layout.coords.T, *(layout.coords + layout.size).T)
+    boxes = _boxes(layout)
     shapely.prepare(lesions)
     positive: Mask = shapely.contains(lesions, boxes)
     edge = np.flatnonzero(shapely.intersects(lesions, boxes) & ~positive)
@@ -143,8 +163,27 @@ class Annotations:
             raise CohortError(f"{self.folder}: no .xml or .geojson annotations there; check the path")
         return found
 
-    def positive_patches(self, path: Path, layout: Layout, task: Task) -> Mask:
+    def lesions(self, path: Path, layout: Layout, task: Task) -> shapely.Geometry:
         normal = set(map(key, self.normal_groups))
         lesions = set(map(key, (*LESION_GROUPS, *task.scored, *self.lesion_groups))) - normal
         cut_outs = (set(map(key, (*CUT_OUT_GROUPS, task.classes[0]))) | normal) - lesions
-        return covered(read_lesions(path, lesions, cut_outs, layout.origin), layout)
+        return read_lesions(path, lesions, cut_outs, layout.origin)
+
+    def positive_patches(self, path: Path, layout: Layout, task: Task) -> Mask:
+        return covered(self.lesions(path, layout, task), layout)
+
+    def require_on_tissue(self, layouts: Mapping[str, Layout | None], task: Task) -> None:
+        """At a wrong scale or offset, outlines land on glass. A tiny one may truly lie where no patch was cut."""
+        files, outlined, astray, is_plain = self.files(), 0, [], False
+        for slide_id, layout in layouts.items():
+            path = files.get(key(slide_id))
+            if path and layout and layout.in_pixels and (lesions := self.lesions(path, layout, task)).area:
+                outlined += 1
+                if (share := share_on_tissue(lesions, layout)) < LEAST_ON_TISSUE:
+                    astray.append(f"{slide_id} ({1 - share:.0%})")
+                    is_plain |= lesions.area >= TINY_PATCHES * layout.size**2
+        if is_plain or len(astray) > max(1, MOST_TINY_ASTRAY * outlined):
+            raise CohortError(
+                f"{self.folder}: the outlines of {len(astray)} of {outlined} slides lie mostly on glass: "
+                f"{some(astray)}; export them in level-0 pixels of the same scans, or take those files away"
+            )

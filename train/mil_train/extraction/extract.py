@@ -12,7 +12,7 @@ import numpy as np
 from mil_engine.backends.base import Encoder, Progress, Runtime, no_progress
 from mil_engine.backends.choose import start_backend
 from mil_engine.core.cluster import spread
-from mil_engine.core.errors import InputError, UsageError
+from mil_engine.core.errors import InputError, UsageError, within_memory
 from mil_engine.core.storage import digest, write_bytes
 from mil_engine.core.threads import Closing, one_ahead
 from mil_engine.core.timing import Seconds
@@ -99,7 +99,7 @@ class Extractor:
             return ""
         if recipe != self.recipe:
             how = recipe.differences(self.recipe) if recipe else "written by another tool"
-            raise UsageError(f"{path} holds features of another recipe ({how}); choose another --out")
+            raise UsageError(f"{path} holds features of another recipe ({how}); extract into another folder")
         return source
 
     def _may_replace(self, stamp: str) -> Callable[[Path], bool]:
@@ -149,10 +149,12 @@ class Extractor:
         with closing(one_ahead(self._open, sources, self._closing.set)) as openings:
             for source, opening in openings:
                 try:
-                    if not (job := opening.result()).section:
+                    with within_memory():
+                        job = opening.result()
+                    if not job.section:
                         yield Extracted(job.slide_id, "skipped", "already extracted")
                         continue
-                    with closing(job.section.slide):
+                    with closing(job.section.slide), within_memory():
                         done = self._write(job, job.section, progress)
                     yield done
                 except InputError as error:

@@ -64,7 +64,7 @@ def inputs_around(paths: Iterable[Path]) -> Found:
             found = search(path, is_inbox=True)
             around.slides += found.slides or [source for file in _feature_files(path) for source in _sources(file)]
             around.passed_over += found.passed_over
-        else:
+        elif path.name.lower().endswith((*SLIDE_SUFFIXES, *FEATURE_SUFFIXES)) or path.is_file():
             beside.add((path.parent, FEATURE_SUFFIXES if Source("", path).is_features else SLIDE_SUFFIXES))
     for folder, suffixes in beside:
         with suppress(OSError):

@@ -217,7 +217,7 @@ def read_features(source: Source, mpp: float | None = None) -> Bag:
                 return _read_npz(path, source.member)
             case _:
                 return _read_hdf5(path, mpp)
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # parsers of a damaged file fail in any way
         raise InputError(f"not a readable feature file ({first_line(error)}); copy or extract it again") from error

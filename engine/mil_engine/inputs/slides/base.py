@@ -82,6 +82,8 @@ class SlideFile(ABC):
     levels: Sequence[Level]
     mpp: tuple[float, float] | None
     origin: tuple[int, int] = (0, 0)
+    magnification = 0.0
+    """The objective's, where the format ties that to a scale."""
     doubts: Sequence[str] = ()
     note = ""
     """Which scenes or focal plane it shows, if the file has several."""

@@ -60,7 +60,11 @@ class OpenSlideFile(SlideFile):
             downsample = true_downsample(self._handle.dimensions, size, tile_px, self._downsamples[index])
             if index in self._stored or not self._stored:
                 self.levels.append(Level(index, *size, downsample))
-        self.mpp = self._stated_mpp()
+        self.mpp, self._agreeing = self._stated_mpp(), dict[Level, bool]()
+        if self._vendor == "hamamatsu":
+            self.magnification = float(properties.get("openslide.objective-power", 0))
+        elif tiff:
+            self.magnification = tiff.magnification
 
     def _stated_mpp(self) -> tuple[float, float] | None:
         properties = self._handle.properties
@@ -90,7 +94,9 @@ class OpenSlideFile(SlideFile):
         stored = self._stored.get(level.index)
         is_whole = stored and stored.width >= level.width and stored.height >= level.height
         if self._tiff and stored and is_whole and (fast := self._tiff.stored_tiles(stored)):
-            if self._agrees(fast, level):
+            if level not in self._agreeing:
+                self._agreeing[level] = self._agrees(fast, level)
+            if self._agreeing[level]:
                 return fast
             log.info("%s: the fast reader's pixels differ from OpenSlide's, so OpenSlide reads it", self._path)
         return RegionTiles(self, level, min(side, MAX_REGION_PX))

@@ -6,7 +6,7 @@ from pathlib import Path
 import openslide
 
 from mil_engine.core import limits
-from mil_engine.core.errors import Fault, InputError, UsageError, first_line
+from mil_engine.core.errors import Fault, InputError, UsageError, first_line, within_memory
 from mil_engine.inputs.series import series_of
 from mil_engine.inputs.slides.base import SlideFile
 from mil_engine.inputs.slides.openslide_file import OpenSlideFile
@@ -15,6 +15,7 @@ from mil_engine.inputs.slides.tiff import TiffSlide, open_tiff
 from mil_engine.inputs.source import PICTURE_SUFFIXES, TIFF_SUFFIXES, UNREAD_SUFFIXES
 
 SQUARE_PIXEL_SLACK = 0.02
+MPP_AT_1X, MAGNIFICATION_SLACK = 10, 1.6
 PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff", "philips")
 
 
@@ -46,7 +47,8 @@ def open_slide(path: Path) -> SlideFile:
     if not path.is_file():
         raise InputError("no such file; check the path", Fault.MISSING)
     try:
-        slide = _open(path)
+        with within_memory():
+            slide = _open(path)
     except InputError:
         raise
     except Exception as error:  # parsers of a damaged file fail in any way
@@ -79,6 +81,16 @@ def _open(path: Path) -> SlideFile:
         return OpenSlideFile(path, tiff)
     except openslide.OpenSlideError:  # as for a codec that it lacks
         return tiff
+
+
+def scale_doubts(slide: SlideFile, mpp: float) -> list[str]:
+    """A converter may change one of the two and leave the other."""
+    if not slide.magnification or 1 / MAGNIFICATION_SLACK < mpp * slide.magnification / MPP_AT_1X < MAGNIFICATION_SLACK:
+        return []
+    return [
+        f"it states {mpp:.3g} µm/px, but its magnification of {slide.magnification:g}x means about "
+        f"{MPP_AT_1X / slide.magnification:.2g}; give the right µm/px with --force-mpp"
+    ]
 
 
 def microns_per_pixel(slide: SlideFile, options: SlideOptions) -> tuple[float, bool]:

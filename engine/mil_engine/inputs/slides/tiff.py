@@ -1,6 +1,7 @@
 """A TIFF as a slide."""
 
 import logging
+import re
 import threading
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from mil_engine.core import limits
+from mil_engine.core.errors import Fault, InputError
 from mil_engine.core.storage import digest
 from mil_engine.inputs.slides.base import SlideFile, Tiles
 from mil_engine.inputs.slides.levels import Level, true_downsample
@@ -39,7 +41,14 @@ class TiffSlide(SlideFile):
         if len(scene.planes) > 1:
             chosen, self.note = sharpest([TiffTiles(lock, each[0], _levels(each)[0]) for each in scene.planes])
             self._pyramid = scene.planes[chosen]
-        self.levels = _levels(self._pyramid)
+        self.levels, page = _levels(self._pyramid), self._pyramid[0][0]
+        if found := re.search(r"^Aperio.*\|AppMag = (\d+([.,]\d+)?)", page.description, re.DOTALL):
+            self.magnification = float(found[1].replace(",", "."))
+        if any(each[0].tags.valueof("Orientation", 1) not in (0, 1) for each in self._pyramid):
+            raise InputError(
+                "its Orientation tag turns or mirrors it, and viewers disagree on that; export it upright",
+                Fault.UNSUPPORTED,
+            )
 
     def stored_tiles(self, level: Level) -> TiffTiles | None:
         """None where only OpenSlide might read them."""

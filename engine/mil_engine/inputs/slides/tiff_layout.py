@@ -2,7 +2,7 @@
 
 import re
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -46,6 +46,13 @@ def _has_label_size(page: TiffPage, scan: TiffPage) -> bool:
     return max(size_of(page)) <= LARGEST_MACRO_PX and bool(
         np.prod(size_of(page)) <= LARGEST_LABEL_SHARE * np.prod(size_of(scan))
     )
+
+
+def _reduction(page: TiffPage, whole: TiffPage) -> float:
+    """By how much it is smaller, if it has the same shape; else 0."""
+    full, size = np.array(size_of(whole)), np.array(size_of(page))
+    downsample = float(full.max() / size[full.argmax()])
+    return downsample if downsample > 1 and np.abs(size - full / downsample).max() <= 2 else 0
 
 
 def _is_same_scale(one: Mpp, other: Mpp) -> bool:
@@ -95,9 +102,25 @@ class Listed:
     pixels: dict[str, object]
     """OME's description of it."""
     mpp: Mpp
+    flattened: list["Listed"] = field(default_factory=list)
+    """Its coarser levels, where a converter has made each an image of its own."""
+
+    def levels(self) -> list[list[Picture]]:
+        """The focal planes of each."""
+        return [_planes(level, _colour_order(self.pixels)) for level in self.series.levels]
+
+    def has_as_level(self, other: "Listed") -> bool:
+        """It is compared with the nearest level, since a far coarser one shows too little of a few tiles."""
+        nearest = [self, *self.flattened][-1]
+        downsample = _reduction(other.series.keyframe, nearest.series.keyframe)
+        if not downsample or other.series.axes != self.series.axes:
+            return False
+        fine, coarse = nearest.levels()[0], other.levels()[0]
+        return len(fine) == len(coarse) and _look_alike(fine[0], coarse[0], downsample)
 
     def scene(self) -> Scene:
-        by_level = (_planes(level, _colour_order(self.pixels)) for level in self.series.levels)
+        by_level = self.levels()
+        by_level += [each.levels()[0] for each in self.flattened if len(by_level) == 1]
         planes = [list(pyramid) for pyramid in zip(*by_level, strict=True)]
         if not all(_look_alike(one[0], other[0], 1) for one, other in pairwise(planes)):
             raise InputError(
@@ -120,6 +143,11 @@ def _described_scenes(tiff: tifffile.TiffFile) -> Found:
         for series, pixels in zip(tiff.series, described, strict=True)
     ]
     scans = [each for each in listed if len(listed) == 1 or not NOT_A_SCAN.search(each.series.name)]
+    for each in sorted(scans, key=lambda each: -each.series.keyframe.imagewidth):
+        if whole := next((other for other in scans if other.has_as_level(each)), None):
+            whole.flattened.append(each)
+            scans.remove(each)
+            listed.remove(each)
     if not scans:
         raise InputError("it holds only a label or an overview; export the scan itself", Fault.UNSUPPORTED)
     unsure = []
@@ -147,10 +175,13 @@ def _look_alike(fine: Picture, coarse: Picture, downsample: float) -> bool:
 def _is_level(page: TiffPage, pyramid: Pyramid, is_aperio: bool) -> bool:
     """By its shape and then its content: writers of plain TIFF agree on little, and tifffile knows few steps."""
     full, size = np.array(size_of(pyramid[0][0])), np.array(size_of(page))
-    downsample = full.max() / size[full.argmax()]
-    if not page.is_tiled or downsample <= 1 or any(size_of(page) == size_of(each[0]) for each in pyramid):
+    if (
+        not page.is_tiled
+        or size[full.argmax()] >= full.max()
+        or any(size_of(page) == size_of(each[0]) for each in pyramid)
+    ):
         return False
-    if np.abs(size - full / downsample).max() <= 2:
+    if downsample := _reduction(page, pyramid[0][0]):
         return page.is_reduced or is_aperio or _look_alike(pyramid[0], (page,), downsample)
     padding = size - full / (downsample := 2 ** len(pyramid))
     is_padded = not (size % page.tilewidth).any() and (padding >= 0).all() and (padding < page.tilewidth).all()

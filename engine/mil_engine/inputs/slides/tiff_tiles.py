@@ -81,6 +81,8 @@ class TiffTiles(Tiles):
             return decode_jpeg(self._heads[part] + data[2:], self.width, height)
         try:
             segment = page.decode(data, first + row * self.columns + column)[0]
+        except MemoryError:
+            raise
         except Exception as error:  # each codec has an error class of its own
             raise DamagedTileError(first_line(error)) from error
         assert segment is not None
