@@ -21,8 +21,11 @@ BLACK_VEIL, BLUE_VEIL, DEEP_BLUE_VEIL, RED_VEIL = 0.8, 0.45, 2.3, (1.4, 0.9)
 FILM, FILM_DETAIL = 0.2, 3  # serum and stained glass stay below this density, and this broad curvature
 OPAQUE, GREY = 2, (0.05, 0.05)  # a density; and the most that a grey's densities differ, with a share of them
 # A fold is this many times as dense in every colour as the slide's usual tissue, and leaves no gaps.
-USUAL, FOLD_DENSITY, FOLD_VEIL, LEAST_FOLD_VEIL = 0.8, 1.7, 2.5, 0.3  # the first is a quantile
+FOLD_DENSITY, FOLD_VEIL = 1.7, 2.5
+# A pale fold must stand out from nearly all the tissue. A dark one need only exceed the median, which it cannot shift.
+FOLDS = (0.8, 0.3, 0.25), (0.5, 0.7, 0.5)  # the quantile that is usual, the least veil, and the least share of a cell
 FOLD_HUE = 1.35  # the most that one colour deepens beyond another
+FOLD_SAMPLE = 10_000  # blocks
 BLUE_STAIN_CLEAR, BLUE_STAIN_ALL = 0.15, 0.6  # shares of the tissue
 
 
@@ -35,11 +38,11 @@ class Artefacts:
     """Stained, with detail, and free of ink."""
     under_ink: Floats
     """Detail that shows through ink."""
-    folded: Floats
     solid: Floats
     """More than a film of serum or stain."""
     clear: Floats
     """Grey and not opaque, so that any stain below would show."""
+    folded: Mask
     focus: Floats
     """Fine detail over broad detail: 0.3 to 0.6 when sharp, and under 0.2 when blurred by 3 µm."""
 
@@ -56,14 +59,17 @@ def _has_blue_stain(density: Floats, veil: Floats, detailed: Mask) -> bool:
     return bool(clear.sum() > BLUE_STAIN_CLEAR * detailed.sum() or pure.sum() > BLUE_STAIN_ALL * detailed.sum())
 
 
-def _folded(density: Floats, veil: Floats, tissue: Mask) -> Mask:
-    """More layers deepen the stain's own hue, where blood and ink bring another."""
-    if not tissue.any():
-        return tissue
-    usual, usual_veil = np.quantile(density[:, tissue], USUAL, axis=1), np.quantile(veil[1][tissue], USUAL)
-    times = density / usual.clip(FAINT)[:, None, None]
-    is_deeper = (times.min(axis=0) > FOLD_DENSITY) & (times.max(axis=0) < FOLD_HUE * times.min(axis=0))
-    return np.asarray(is_deeper & (veil[1] > max(LEAST_FOLD_VEIL, FOLD_VEIL * usual_veil)))
+def _folded(density: Floats, veil: Floats, tissue: Mask, among: Mask) -> Mask:
+    """[N]. More layers deepen the stain's own hue, where blood and ink bring another."""
+    found, rows = np.zeros(len(tissue), bool), (veil > FOLDS[0][1]).any(axis=1)
+    sample = np.vstack([density[:, tissue], veil[tissue]])[:, :: 1 + tissue.sum() // FOLD_SAMPLE]
+    for quantile, least_veil, share in FOLDS if tissue.any() else ():
+        *usual, usual_veil = np.quantile(sample, quantile, axis=1).clip(FAINT)
+        times = density[:, rows] / np.reshape(usual, (3, 1, 1))
+        is_deeper = (times.min(axis=0) > FOLD_DENSITY) & (times.max(axis=0) < FOLD_HUE * times.min(axis=0))
+        blocks = among[rows] & is_deeper & (veil[rows] > max(least_veil, FOLD_VEIL * usual_veil))
+        found[rows] |= blocks.mean(axis=1) >= share
+    return found
 
 
 def find_artefacts(texture: Texture, glass: Floats) -> Artefacts:
@@ -85,10 +91,10 @@ def find_artefacts(texture: Texture, glass: Floats) -> Artefacts:
     sound = stained & ~ink
     solid = stained & ((depth > FILM) | (texture.broad > FILM_DETAIL))
     clear = (depth < OPAQUE) & (depth - density.min(axis=0) < GREY[0] + GREY[1] * depth)
-    folded = _folded(density, veil, sound & (depth > FILM)) & ~(ink & flat)
+    folded = _folded(density, veil[1], sound & (depth > FILM), ~(ink & flat))
     focus = texture.fine.mean(axis=1) / (texture.broad.mean(axis=1) + NOISE)
     shares = (
         each.mean(axis=1, dtype=np.float32)
-        for each in (ink, sound & ~flat & (is_blue | (red < 1.1 * green)), ink & ~flat, folded, solid, clear)
+        for each in (ink, sound & ~flat & (is_blue | (red < 1.1 * green)), ink & ~flat, solid, clear)
     )
-    return Artefacts(*shares, focus=focus)  # type: ignore[misc]
+    return Artefacts(*shares, folded=folded, focus=focus)  # type: ignore[misc]

@@ -23,11 +23,12 @@ from mil_engine.patching.overview import PX_PER_PATCH, Overview
 from mil_engine.patching.texture import Tally, measure_texture
 
 MIN_SHARE = 0.15  # of a patch, stained
-INKED, FOLDED, CLEAR = 0.25, 0.25, 0.75  # of a patch
+INKED, CLEAR = 0.25, 0.75  # of a patch
 SOFT, SOFTER = 0.21, 0.5  # a focus, and a share of the upper quartile of the slide's
 RIM_UM, INK_REACH_UM = 200, 1000
 # Hidden tissue needs review from the smaller of this share and this area, and never for a lone patch.
 HIDDEN_SHARE, HIDDEN_MM2, FEWEST_HIDDEN = 0.01, 0.5, 2
+FOLD_MM2 = 0.08  # real folds are narrow, so they count from less where their patches touch
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,12 @@ class Tissue:
         total = (self.kept | self.all_hidden).sum()
         fewest, found = max(FEWEST_HIDDEN, min(HIDDEN_SHARE * total, HIDDEN_MM2 * 1e6 / patch_um**2)), []
         for cause, cells in self.hidden.items():
-            if cells.sum() >= fewest:
+            is_one_fold = cause == "folded" and in_clusters(cells, 3).sum() >= FOLD_MM2 * 1e6 / patch_um**2
+            if cells.sum() >= fewest or is_one_fold:
                 share, place = cells.sum() / total, densest_place(cells, grid)
-                found.append(f"about {share:.1%} of the tissue is {cause}, as at {place}, and could hide a lesion")
+                found.append(
+                    f"about {max(share, 0.001):.1%} of the tissue is {cause}, as at {place}, and could hide a lesion"
+                )
         return found
 
 
@@ -86,7 +90,7 @@ def find_tissue(
         require_same(texture.mean.mean(axis=1)[whole], cell_colours(overview, grid)[seen][whole], glass)
     found = find_artefacts(texture, glass)
 
-    def on_grid(values: Floats) -> Floats:
+    def on_grid(values: Floats | Mask) -> Floats:
         laid = np.zeros(seen.shape, np.float32)
         laid[seen] = values
         return laid
@@ -102,7 +106,7 @@ def find_tissue(
     if not kept.any():
         raise no_tissue
     soft = focus < max(SOFT, SOFTER * float(np.quantile(focus[kept], 0.75)))
-    solid, folded = on_grid(found.solid), judged & (on_grid(found.folded) >= FOLDED)
+    solid, folded = on_grid(found.solid), judged & (on_grid(found.folded) > 0)
     veiled = inked & ~folded & (on_grid(found.clear) < CLEAR)
     covered = reachable(sound & (np.minimum(tissue, solid) >= 0.5), veiled, round(INK_REACH_UM / recipe.patch_um))
     hidden = {

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from math import ceil
 from pathlib import Path
 
 import numpy as np
@@ -101,13 +102,25 @@ class OpenSlideFile(SlideFile):
             log.info("%s: the fast reader's pixels differ from OpenSlide's, so OpenSlide reads it", self._path)
         return RegionTiles(self, level, min(side, MAX_REGION_PX))
 
+    def _is_over_a_gap(self, level: Level, x: int, y: int, width: int, height: int) -> bool:
+        """For Aperio, OpenSlide leaves out a stored tile if level 0 lacks one below it, and so would hide the loss."""
+        full = self._tiff.stored_tiles(self._tiff.levels[0]) if self._tiff and self._vendor == "aperio" else None
+        if not (level.index and full and full.byte_counts is not None):
+            return False
+        across, down = level.downsample / full.width, level.downsample / full.height
+        rows, columns = (
+            slice(int(y * down), ceil((y + height) * down)),
+            slice(int(x * across), ceil((x + width) * across)),
+        )
+        return not full.byte_counts[rows, columns].all()
+
     def _agrees(self, fast: TiffTiles, level: Level) -> bool:
         assert fast.byte_counts is not None
         fullest = divmod(int(fast.byte_counts.argmax()), fast.columns)  # the likeliest to show tissue
         for row, column in {fullest, (fast.rows // 2, fast.columns // 2)}:
             x, y = column * fast.width, row * fast.height
             width, height = min(fast.width, level.width - x), min(fast.height, level.height - y)
-            if width <= 0 or height <= 0:
+            if width <= 0 or height <= 0 or self._is_over_a_gap(level, x, y, width, height):
                 continue
             try:
                 ours = fast.read(column, row)[:height, :width]

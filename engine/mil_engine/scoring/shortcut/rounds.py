@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mil_engine.backends.base import HeadOutputs, Heads, RunRows
-from mil_engine.core.arrays import Floats, Mask
+from mil_engine.core.arrays import Floats, Ints, Mask
 from mil_engine.inputs.features.bag import Layout
 from mil_engine.model.checked import scores_of
 from mil_engine.model.rules import Rules
 from mil_engine.scoring.judge import Measures, StandIns, measure, review_reasons, slide_logits
+from mil_engine.scoring.pieces import find_pieces
 from mil_engine.scoring.shortcut.closer import Chooser
 from mil_engine.scoring.shortcut.encoded import Encode, EncodedPatches
 from mil_engine.scoring.shortcut.guesses import Guesser
@@ -81,9 +82,10 @@ class Shortcut:
                 continue
             if not searched and (searched := self._search(estimate)):
                 continue
-            if self._is_settled(estimate):
+            if not self._is_settled(estimate):
+                self._chooser.sample_more(estimate.outputs)
+            elif not self._confirm_pieces(estimate):
                 return self._shortened(estimate, searched)
-            self._chooser.sample_more(estimate.outputs)
         return self._whole("most of its patches were needed anyway")
 
     def _measured(self, outputs: HeadOutputs, stand_ins: StandIns | None) -> Measures:
@@ -158,6 +160,23 @@ class Shortcut:
             return False
         flags = {bool(review_reasons(self._rules, each, self._slide.doubts)) for each in estimate.extremes()}
         return len(flags) == 1
+
+    def _confirm_pieces(self, estimate: Estimate) -> bool:
+        """A small piece can borrow its label from another's lesion. Returns whether more was encoded to tell."""
+        layout, known, run = self._slide.layout, self._encoded.known, self._encoded.bags()
+        pieces, wanted = find_pieces(layout), np.zeros_like(known)
+
+        def label(rows: Ints) -> int:
+            heads = replace(run(estimate.bag[rows]), patch_scores=estimate.scores[rows])
+            return self._label(slide_logits(self._rules, heads, layout.of_rows(rows)))
+
+        for rows in pieces if len(pieces) > 1 else ():
+            own, rest = rows[known[rows]], rows[~known[rows]]
+            if len(rest) and len(own) < FEWEST_PATCHES:
+                borrowed = label(rows)
+                if (borrowed or not self._rules.task.has_negative) and (not len(own) or label(own) != borrowed):
+                    wanted[rest[:: -(-len(rest) // FEWEST_PATCHES)]] = True
+        return self._encoded.add(wanted)
 
     def _shortened(self, estimate: Estimate, searched: bool) -> Shortened:
         judged, known, probabilities = estimate.outputs, self._encoded.known, self._rules.calibration.probabilities
