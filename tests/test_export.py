@@ -122,8 +122,11 @@ def test_a_mismatch_writes_nothing_and_keeps_the_old_bundle(tmp_path, monkeypatc
     untrained("maxpool", BINARY).save(tmp_path / "model.pt")
     export.export(tmp_path / "model.pt", out)
     assert Bundle.open(out).hash != before
-    assert (out / "notes.txt").read_text() == "mine"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.mil", "model.pt"]
+    assert (tmp_path / "m.earlier.mil" / "notes.txt").read_text() == "mine"
+    (out / "notes.txt").write_text("mine too")
+    export.export(tmp_path / "model.pt", out)
+    assert (out / "notes.txt").read_text() == "mine too"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.earlier.mil", "m.mil", "model.pt"]
     assert "not a bundle" in cli("mil-export", tmp_path / "model.pt", "--out", tmp_path, status=2).stderr
 
 
@@ -131,7 +134,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(lab, tmp_path):
     content = bytearray(lab.checkpoint.read_bytes())
     content[len(content) // 2] ^= 1
     (tmp_path / "damaged.pt").write_bytes(content)
-    torch.save(torch.load(lab.checkpoint) | {"format_version": 4}, tmp_path / "newer.pt")
+    torch.save(torch.load(lab.checkpoint) | {"format_version": 5}, tmp_path / "newer.pt")
     for name, said in (("damaged.pt", "damaged"), ("newer.pt", "upgrade")):
         with pytest.raises(ModelError, match=said):
             Checkpoint.load(tmp_path / name)
@@ -236,7 +239,7 @@ def test_int8_is_checked_on_other_slides_is_the_cpus_default_and_builds(lab, tmp
 
     monkeypatch.setitem(PROBABILITY_LIMITS, "int8", 1e-9)
     monkeypatch.setattr(export, "quantise", lambda exact, out, *_: shutil.copy(tmp_path / "m.mil" / out.name, out))
-    done = cli("mil-export", *given, "--out", tmp_path / "n.mil", "--calibrate", slides, status=1)
+    done = cli("mil-export", given[0], *given[3:], "--out", tmp_path / "n.mil", "--calibrate", slides, status=1)
     assert "worst probability" in done.stderr
     assert not (tmp_path / "n.mil").exists()
 

@@ -54,7 +54,20 @@ def test_extraction_skips_finished_slides_and_goes_on_past_bad_ones(lab, tmp_pat
     before = (out / "a.h5").read_bytes()
     assert (
         "patch_um 64.0 against 96.0"
-        in cli("mil-train", "extract", slides, "--out", out, *SMALL, "--patch-um", 96, status=2).stderr
+        in cli(
+            "mil-train",
+            "extract",
+            slides,
+            "--out",
+            out,
+            "--encoder",
+            "resnet18",
+            "--patch-um",
+            96,
+            "--patch-px",
+            64,
+            status=2,
+        ).stderr
     )
     assert (out / "a.h5").read_bytes() == before
 
@@ -90,7 +103,19 @@ def test_a_bundle_extracts_its_own_kind_of_features(lab, tmp_path):
 
 
 def test_features_of_another_recipe_are_refused_everywhere(lab, scorer, tmp_path):
-    cli("mil-train", "extract", lab.slide(12), "--out", tmp_path / "other", *SMALL, "--patch-um", 96)
+    cli(
+        "mil-train",
+        "extract",
+        lab.slide(12),
+        "--out",
+        tmp_path / "other",
+        "--encoder",
+        "resnet18",
+        "--patch-um",
+        96,
+        "--patch-px",
+        64,
+    )
     assert "another recipe" in scorer.score(tmp_path / "other" / "slide_12.h5").message
     mixed = shutil.copytree(lab.features(0).parent, tmp_path / "mixed")
     shutil.copy(tmp_path / "other" / "slide_12.h5", mixed)
@@ -200,7 +225,7 @@ def test_bad_features_are_an_error_naming_the_file(scorer, tmp_path, features, s
 
 def test_a_newer_feature_file_is_refused(lab, tmp_path):
     with h5py.File(shutil.copy(lab.features(0), tmp_path / "a.h5"), "r+") as file:
-        file.attrs["format_version"] = 4
+        file.attrs["format_version"] = 5
     with pytest.raises(InputError, match="upgrade"):
         read(tmp_path / "a.h5")
 

@@ -200,7 +200,7 @@ def test_the_model_is_found_by_option_then_variable_then_folder(lab, tmp_path, m
     [
         ("head.onnx", lambda content: content[:-1] + b"?", "missing or damaged"),
         ("manifest.json", lambda content: content.replace(b'"normal"', b'"formal"'), "damaged or edited"),
-        ("manifest.json", lambda content: content.replace(b'"format_version": 4', b'"format_version": 5'), "upgrade"),
+        ("manifest.json", lambda content: content.replace(b'"format_version": 5', b'"format_version": 6'), "upgrade"),
     ],
 )
 def test_a_damaged_or_newer_bundle_is_refused(lab, tmp_path, name, change, said):

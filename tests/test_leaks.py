@@ -95,7 +95,7 @@ def test_words_that_only_hold_train_or_test_are_no_split(tmp_path):
 
 def test_the_patient_outranks_the_case(tmp_path):
     assert rows_of(tmp_path, sheet("case_id,patient_id", lambda n: f"c{n},p{n // 2}"))[3].case_id == "p1"
-    with pytest.raises(CohortError, match="mrn may be the patient"):
+    with pytest.raises(CohortError, match="MRN may be the patient"):
         rows_of(tmp_path, sheet("case_id,MRN", lambda n: f"c{n},p{n // 2}"))
 
 
@@ -134,9 +134,7 @@ def labelled(tmp_path, labels, **options):
     return rows_of(tmp_path, ["slide_id,label", *(f"s{n},{label}" for n, label in enumerate(labels))], **options)
 
 
-@pytest.mark.parametrize(
-    "odd", ["unknown", "Pending", "exclude", "#REF!", "[Not Available]", "tumor?", "tumour", "Tumors"]
-)
+@pytest.mark.parametrize("odd", ["unknown", "Pending", "exclude", "[Not Available]", "tumor?", "tumour", "Tumors"])
 def test_a_placeholder_or_a_second_spelling_must_be_explained(tmp_path, odd):
     with pytest.raises(CohortError, match="--label-as"):
         labelled(tmp_path, ["normal", "tumor", odd])

@@ -96,7 +96,7 @@ def test_a_row_of_totals_is_named_and_is_no_slide(tmp_path, monkeypatch, row, su
     ("other", "negative"),
     [
         *(("MUT", "WT"), ("MSI-H", "MSS"), ("mutated", "Wild-type"), ("IDHmut", "IDHwt"), ("TP53 mut", "TP53 WT")),
-        *(("MSIH", "nonMSIH"), ("dMMR", "pMMR"), ("WT", "normal"), ("LUAD", None)),
+        *(("MSIH", "nonMSIH"), ("dMMR", "pMMR"), ("WT", "normal"), ("LUAD", None), ("WT", None), ("non-WT", "WT")),
     ],
 )
 def test_the_unaltered_class_is_the_negative_one(tmp_path, other, negative):
@@ -123,9 +123,9 @@ def test_a_split_column_that_neither_table_has_is_named(tmp_path):
 @pytest.mark.parametrize(
     "command",
     [
-        "mil-train croco --features f --labels a --labels b",
+        "mil-train croco --features f --labels a --seed 1 --seed 2",
         "mil-train evaluate m --features f --labels a --label-column x --label-column=y",
-        "mil-validate s --labels a --labels b",
+        "mil-validate s --labels a --case-column x --case-column y",
         "mil-infer s --out a --out b",
         "mil-export m --precision fp32 --precision fp16",
     ],
@@ -165,3 +165,15 @@ def test_the_inner_outline_wins(tmp_path):
     shapes = ("Tumor", island), ("Normal", section), ("Tumor", lesion), ("Normal", hole), ("Tumor", at_edge)
     found = read_lesions(outlines(tmp_path / "a.geojson", *shapes), {"tumor"}, {"normal"}, (0, 0))
     assert found.equals((lesion - hole) | island | at_edge)
+    far = shapely.box(5000, 0, 9000, 4000)
+    merged = (
+        ("Tumor", shapely.MultiPolygon([lesion, far])),
+        ("Normal", shapely.MultiPolygon([hole, shapely.box(0, 5000, 9000, 9000)])),
+    )
+    found = read_lesions(outlines(tmp_path / "a.geojson", *merged, ("Normal", section)), {"tumor"}, {"normal"}, (0, 0))
+    assert found.equals((lesion - hole) | far)
+
+
+def test_formulas_beside_and_below_the_table_do_no_harm(tmp_path):
+    rows = [HEADER, [*ROWS[0], "", "=COUNTA(A:A)"], *ROWS[1:], ["", "", "#N/A"]]
+    assert len(read_sheets(saved(tmp_path / "a.xlsx", rows))) == 6

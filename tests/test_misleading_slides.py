@@ -75,6 +75,32 @@ def test_level_0_decides_where_a_coarse_level_lacks_tissue(scorer, reference, tm
     assert is_like(scorer.score(write_levels(path, [TUMOUR, spoilt, spoilt])), reference)
 
 
+@pytest.mark.parametrize("tile", [(256, 256), (1024, 1024), (128, 512)], ids=str)
+@pytest.mark.parametrize("value", [0, 128, 255])
+def test_a_small_hole_off_the_tiles_grid_is_found_in_a_coarse_level(scorer, reference, tmp_path, tile, value):
+    spoilt = filled(TUMOUR, value, np.s_[640:896, 640:896])
+    result = scorer.score(write_levels(tmp_path / "a.tif", [TUMOUR, spoilt, spoilt], tile=tile))
+    assert is_like(result, reference) and "only level 0 was read" in result.scan_note
+
+
+def test_a_mended_pyramid_is_scored_again(scorer, tmp_path):
+    for coarse in (TUMOUR[::-1], TUMOUR):
+        result = scorer.score(write_levels(tmp_path / "a.tif", [TUMOUR, coarse, coarse]), tmp_path / "out")
+    assert (result.slide_id, result.quality.reasons) == ("a", [])
+
+
+@pytest.mark.parametrize("step", [3, 4])
+def test_a_padded_level_is_no_second_scene(scorer, reference, tmp_path, step):
+    with tifffile.TiffWriter(tmp_path / "a.svs") as tiff:
+        for level in (TUMOUR, reduced(TUMOUR, step)):
+            padded = np.pad(
+                level, [(0, -each % 240 * (level is not TUMOUR)) for each in level.shape[:2]] + [(0, 0)], "edge"
+            )
+            tiff.write(padded, tile=(240, 240), compression="jpeg", description="Aperio\n|MPP = 1", metadata=None)
+    result = scorer.score(tmp_path / "a.svs")
+    assert is_like(result, reference) and (result.scan_note, result.quality.reasons) == ("", [])
+
+
 @pytest.mark.parametrize("compression", ["jpeg", None])
 @pytest.mark.parametrize("fault", ["shifted", "mirrored", "turned", "shrunk"])
 def test_levels_that_do_not_line_up_are_named(scorer, reference, tmp_path, fault, compression):
@@ -90,9 +116,9 @@ def test_levels_that_do_not_line_up_are_named(scorer, reference, tmp_path, fault
 
 
 @pytest.mark.parametrize("how", [{}, {"description": "Aperio Image Library\n|MPP = 1"}], ids=["plain", "aperio"])
-@pytest.mark.parametrize("fault", ["missing", "black", "white"])
+@pytest.mark.parametrize("fault", ["missing", 0, 128, 255])
 def test_level_0_that_lacks_tissue_is_damaged(scorer, tmp_path, fault, how):
-    fine = TUMOUR if fault == "missing" else filled(TUMOUR, 0 if fault == "black" else 255)
+    fine = TUMOUR if fault == "missing" else filled(TUMOUR, fault)
     path = write_levels(tmp_path / "a.tif", [fine, TUMOUR, TUMOUR], **how)
     result = scorer.score(drop_tiles(path, 0) if fault == "missing" else path)
     assert result.fault == Fault.DAMAGED and "level 0 lacks tiles" in result.message
@@ -143,6 +169,16 @@ def test_a_pyramid_that_was_flattened_into_images_is_one_slide(scorer, reference
     assert is_like(result, reference) and (result.scan_note, result.quality.reasons) == ("", [])
 
 
+@pytest.mark.parametrize("is_level", [True, False])
+def test_an_image_of_odd_sides_is_a_level_only_if_it_shows_the_same(tmp_path, is_level):
+    picture = np.pad(TUMOUR[:1023, :1023], [(1024, 0), (1024, 0), (0, 0)], constant_values=GLASS[0])
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as tiff:
+        for each in (picture if is_level else np.full_like(picture, GLASS), reduced(picture, 2)[:-1, :-1]):
+            stated = {"axes": "YXS", "PhysicalSizeX": 1.0, "PhysicalSizeY": 1.0}
+            tiff.write(each, tile=(TILE, TILE), compression="jpeg", metadata=stated)
+    assert ("2 scenes" in section_of(tmp_path / "a.ome.tif").slide.note) != is_level
+
+
 @pytest.mark.parametrize("orientation", [2, 3, 4, 6])
 def test_an_orientation_tag_is_named(scorer, tmp_path, orientation):
     path = write_levels(tmp_path / "a.tif", [TUMOUR] * 3, extratags=[(274, "H", 1, orientation, False)])
@@ -155,7 +191,7 @@ def test_ycbcr_that_is_tagged_as_rgb_is_named(scorer, tmp_path, picture):
         for page in tiff.pages:
             page.tags["PhotometricInterpretation"].overwrite(2)
     result = scorer.score(path)
-    assert "confuse YCbCr and RGB" in result.message or (result.label, result.quality.reasons) == ("normal", [])
+    assert "confuse YCbCr and RGB" in result.message
 
 
 def test_rgb_that_was_decoded_as_ycbcr_is_named(scorer, tmp_path):

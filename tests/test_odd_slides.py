@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -122,7 +123,8 @@ def test_each_file_of_a_mixed_folder_is_scored_or_named(odd, lab, tmp_path):
         file.truncate(20_000_000)
     said = cli("mil-infer", folder, "--model", lab.bundle, "--out", tmp_path / "out", status=1).stderr
     rows = {row["slide_id"]: row for row in read_csv(tmp_path / "out" / "results.csv")}
-    assert {name: row["label"] for name, row in rows.items()} == {"a": "tumor", "b": "tumor", "d": "", "e": ""}
+    assert {name: row["label"] for name, row in rows.items()} == {"a": "tumor", "d": "", "e": ""}
+    assert {Path(rows["a"][name]).name[0] for name in ("source", "copies")} == {"a", "b"}
     assert all("passed over" in rows[name]["message"] for name in "de")
     assert "c.png" in said and "f.unheard" in said
 

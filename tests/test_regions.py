@@ -115,10 +115,10 @@ def test_a_dicom_segmentation_reads_back_in_place(lab, shared, tmp_path):
     scan.save_as(path)
     cli("mil-infer", *given, "--dicom")
 
-    stored = hd.seg.segread(out / "s~2" / "heatmap.dcm")
+    stored = hd.seg.segread(out / "s" / "heatmap.dcm")
     assert (stored.FrameOfReferenceUID, stored.StudyInstanceUID) == (scan.FrameOfReferenceUID, scan.StudyInstanceUID)
     assert stored.get_segment_description(1).segment_label == "tumor"
-    scores, rows = stored.get_total_pixel_matrix()[..., 0], read_csv(out / "s~2" / "patches.csv")
+    scores, rows = stored.get_total_pixel_matrix()[..., 0], read_csv(out / "s" / "patches.csv")
     x, y, size, wanted = np.array([[row[name] for name in ("x", "y", "size", "score_tumor")] for row in rows], float).T
     assert wanted.std() > 0.02
     to_stored = hd.spatial.ImageToImageTransformer.for_images(

@@ -145,7 +145,7 @@ def test_a_damaged_tile_gives_no_label_unless_allowed(tmp_path, lab, scorer, com
     result = scorer.score(path, tmp_path)
     assert (result.status, result.label) == ("error", None)
     assert "1 damaged tile(s), the first at x=384, y=256" in result.message
-    assert [file.name for file in (tmp_path / "a").iterdir()] == ["result.json"]
+    assert {file.name for file in (tmp_path / "a").iterdir()} == {"result.json", "scan.json"}
     with Scorer(lab.bundle, Runtime(precision="fp32"), SlideOptions(max_damaged=0.1)) as lenient:
         result = lenient.score(path, tmp_path)
     assert (result.patches, result.quality.damaged_patches, result.quality.needs_review) == (whole.patches - 4, 4, True)

@@ -104,11 +104,26 @@ def extract_command(
     sys.exit(0 if len(_extract(sources, out, encoder, options, ray_address)) == len(sources) else 1)
 
 
+def _pooled(folders: Sequence[Path]) -> list[Source]:
+    from mil_engine.inputs.discover import unique
+    from mil_engine.inputs.features.discover import find_features
+
+    return unique(source for folder in folders for source in find_features(folder.absolute()))
+
+
 @click.option(
-    "--features", type=shared.PATH, help="Feature files. With --slides, where to put them. Default: OUT/features."
+    "--features",
+    type=shared.PATH,
+    multiple=True,
+    help="Feature files; give it again to pool. With --slides, where to put them. Default: OUT/features.",
 )
-@click.option("--slides", type=shared.FOLDER, help="Slides, to extract first.")
+@click.option("--slides", type=shared.FOLDER, multiple=True, help="Slides, to extract first; give it again to pool.")
 @judging.sheet_options
+@click.option(
+    "--bag",
+    type=click.Choice(["slide", "patient"]),
+    help="What a label is learned from. Default: the patient for survival and with --slide-table, else the slide.",
+)
 @click.option("--out", type=shared.FOLDER, default="run", show_default=True, help="Where the run goes.")
 @click.option("--backbone", type=click.Choice(list(BACKBONES)), help="The MIL network. Default: abmil.")
 @click.option("--seed", type=int, help="Of every random choice. Default: 0.")
@@ -127,8 +142,8 @@ def extract_command(
 @shared.slide_options
 @shared.ray_option
 def _train(
-    features: Path | None,
-    slides: Path | None,
+    features: tuple[Path, ...],
+    slides: tuple[Path, ...],
     sheets: Sheets,
     out: Path,
     config_file: Path | None,
@@ -140,6 +155,8 @@ def _train(
 ) -> None:
     if not features and not slides:
         raise click.UsageError("give --features or --slides")
+    if slides and features[1:]:
+        raise click.UsageError("with --slides, --features is the one folder for their features; or extract them first")
     if not slides and (encoder != type(encoder)(device=encoder.device) or options != type(options)()):
         raise click.UsageError("the encoder and slide options need --slides; features carry their own recipe")
 
@@ -154,32 +171,33 @@ def _train(
     config = resolve(config_file, method=click.get_current_context().info_name, **settings)
     rows = read_sheets(sheets)
     task = find_task(rows, config.negative_class)  # a fault in the sheet should show before hours of extraction
-    features = features or out / "features"
+    folder = features[0] if features else out / "features"
     own: list[Source] = []
     outlined = annotations if annotations.folder else None
 
     from mil_train.provenance import Provenance
-    from mil_train.run import prepare, require_room_for_run, train
+    from mil_train.run import prepare, require_room_for_run, train, with_bag
     from mil_train.training.device import training_device
 
     training_device(encoder.device)
+    config = with_bag(config, sheets)
     require_room_for_run(out, rows, config)
     if slides:
-        found = find_slides([slides])
+        found = find_slides(slides)
         matched = match_files(rows, found)
         listed = [source for _, source in matched]
         prepare([slide for slide in join(rows, found, task) if slide.split != "test"], task, config, outlined)
-        ids = _extract(listed, features, encoder, options, ray_address)
-        own = [Source(name, features.absolute() / f"{name}.h5") for name in dict.fromkeys(ids)]
+        ids = _extract(listed, folder, encoder, options, ray_address)
+        own = [Source(name, folder.absolute() / f"{name}.h5") for name in dict.fromkeys(ids)]
         if failures := len(listed) - len(ids):
             raise CohortError(
                 f"{failures} of the sheet's slides failed, as listed above; mend them or delete their rows"
             )
 
     with progress_bar("Training rounds") as progress:
-        metrics = train(own or features, sheets, out, config, outlined, ray_address, progress, encoder.device)
+        metrics = train(own or _pooled(features), sheets, out, config, outlined, ray_address, progress, encoder.device)
     if slides:
-        Provenance([source.path for row, source in matched if row.split != "test"], features).save(out)
+        Provenance([source.path for row, source in matched if row.split != "test"], folder).save(out)
     judging.say_metrics(metrics, out)
     say(f"Model: {out / 'model.pt'}")
 
@@ -197,7 +215,7 @@ for method, entry in METHODS.items():
 
 @main.command("evaluate", cls=Command)
 @click.argument("model", type=shared.PATH)
-@click.option("--features", type=shared.PATH, required=True, help="Feature files of the model's recipe.")
+@click.option("--features", type=shared.PATH, required=True, multiple=True, help="Feature files of the model's recipe.")
 @judging.sheet_options
 @judging.reporting_options
 @annotation_options
@@ -205,7 +223,7 @@ for method, entry in METHODS.items():
 @click.option("--device", **shared.DEVICE)
 def evaluate_command(
     model: Path,
-    features: Path,
+    features: tuple[Path, ...],
     sheets: Sheets,
     annotations: Annotations,
     out: Path,
@@ -217,7 +235,7 @@ def evaluate_command(
     from mil_train.run import evaluate
 
     outlined = annotations if annotations.folder else None
-    judging.say_metrics(evaluate(model, features, sheets, out, outlined, Reporting(**reporting), device), out)
+    judging.say_metrics(evaluate(model, _pooled(features), sheets, out, outlined, Reporting(**reporting), device), out)
 
 
 @main.command("compare", cls=Command)

@@ -165,6 +165,7 @@ class Config(Record):
     rule_in: Annotated[float, Field(gt=0, lt=1)] | None = None
     prevalence: Annotated[float, Field(gt=0, lt=1)] | None = None
     class_order: list[str] | None = None
+    bag: Literal["slide", "patient"] | None = None
     learn_outlines: bool = False
     model: ModelConfig = ModelConfig()
     training: TrainingConfig = TrainingConfig()

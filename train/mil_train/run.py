@@ -23,6 +23,7 @@ from mil_engine.validation.finished import EVALUATION_FILES, input_hash, require
 from mil_engine.validation.metrics import Metrics, Reporting, all_metrics, by_group
 from mil_engine.validation.report import Report, evaluation_of
 from mil_engine.validation.sites import site_alone
+from mil_train.cohort.patients import as_patients
 from mil_train.cohort.splits import hide_labels, why_few_held_out
 from mil_train.cohort.store import BagStore, require_same
 from mil_train.config import Config, TrainingConfig
@@ -53,6 +54,11 @@ def require_room_for_run(out: Path, rows: Sequence[Row], config: Config) -> str:
     return found
 
 
+def with_bag(config: Config, sheets: Sheets) -> Config:
+    """A label that belongs to the patient is learned from all of the patient's slides together."""
+    return config.model_copy(update={"bag": "patient"}) if sheets.is_by_patient and not config.bag else config
+
+
 def prepare(
     training: Sequence[Slide], task: Task, config: Config, annotations: Annotations | None
 ) -> tuple[str, list[Fold]]:
@@ -61,6 +67,10 @@ def prepare(
         raise UsageError("--learn-outlines needs --annotations")
     if annotations:
         annotations.files()
+    if config.bag == "patient":
+        as_patients(training)
+        if config.learn_outlines:
+            raise UsageError("outlines belong to slides; give --bag slide with --learn-outlines")
     Reporting(class_order=config.class_order).order(task)
     plan(training, task, config)
     return make_folds(training, task, config)
@@ -91,7 +101,7 @@ def train(
     device: AskedDevice = None,
 ) -> Metrics:
     """Write `out/model.pt` and its evaluation. Run again after a kill, it goes on where it stopped."""
-    rows, runs_on = read_sheets(sheets), training_device(device)
+    rows, runs_on, config = read_sheets(sheets), training_device(device), with_bag(config, sheets)
     task = find_task(rows, config.negative_class)
     hashes = {"settings_hash": require_room_for_run(out, rows, config)}
     slides = join(rows, find_features(features.absolute()) if isinstance(features, Path) else features, task)
@@ -133,7 +143,7 @@ def train(
         evaluated_on, predictions = "validation" if fitted.validation else "nothing", fitted.validation
     reporting = Reporting(config.prevalence, config.class_order)
     metrics = all_metrics(predictions, task, about.calibration, evaluated_on, reporting) | hashes
-    metrics["site_alone"] = site_alone(shown + testing, task)
+    metrics |= {"site_alone": site_alone(shown + testing, task), "labels_are_of_patients": config.bag == "patient"}
     if out_of_fold:
         by_fold = by_group(out_of_fold, lambda each: each.fold, reporting.order(task))
         metrics |= {"folds_by": folds_by, "folds": [{"fold": name} | figures for name, figures in by_fold.items()]}
@@ -146,7 +156,7 @@ def train(
     )
     title, plots = (
         f"{about.method} on {about.backbone}",
-        training_plots(checkpoint, store, predictions, fitted.histories),
+        training_plots(checkpoint, store, [each for each in predictions if not each.slide.parts], fitted.histories),
     )
     Report(title, about, card, predictions, metrics, reporting, notes + found + lacking, plots).write(out)
     if unlabelled := [slide for slide in shown if slide.label is None]:
@@ -159,7 +169,7 @@ def train(
 
 def evaluate(
     model: Path,
-    features: Path,
+    features: Path | Sequence[Source],
     sheets: Sheets,
     out: Path,
     annotations: Annotations | None = None,
@@ -169,8 +179,8 @@ def evaluate(
     """Score the sheet's test rows, or every labelled row of a sheet without splits, less the training slides."""
     checkpoint = Checkpoint.load(model)
     about, card, reporting = checkpoint.about, checkpoint.card, (reporting or Reporting()).given(checkpoint.card)
-    rows, evaluated_on = rows_to_judge(read_sheets(sheets), sheets.labels)
-    slides = join(rows, find_features(features), about.task)
+    rows, evaluated_on = rows_to_judge(read_sheets(sheets), sheets.names)
+    slides = join(rows, find_features(features) if isinstance(features, Path) else features, about.task)
     store = BagStore(slides, TrainingConfig().cache_gb)
     first, bag = next(store.bags(slides[:1]))
     require_same(first.source, bag, about.recipe, about.width, about.peer, str(model))
@@ -182,7 +192,7 @@ def evaluate(
     metrics = all_metrics(predictions, about.task, about.calibration, evaluated_on, reporting)
     metrics |= {"input_hash": identity, "site_alone": site_alone(new, about.task)}
     metrics["training_slides_left_out"] = sum(slide.label is not None for slide in slides) - len(new)
-    metrics["knows_training_slides"] = bool(about.trained_on)
+    metrics |= {"knows_training_slides": bool(about.trained_on), "labels_are_of_patients": sheets.is_by_patient}
     title, plots = f"Evaluation of {about.method} on {about.backbone}", training_plots(checkpoint, store, predictions)
     Report(title, about, card, predictions, metrics, reporting, plots=plots).write(out)
     return metrics

@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from mil_engine.core.errors import MilError, UsageError, first_line, install_hint
+from mil_engine.core.errors import OUT_OF_MEMORY, MilError, UsageError, first_line, install_hint
 
 EXTRAS = {
     **dict.fromkeys(("torch", "timm", "transformers", "onnx", "onnxscript", "tomli_w", "huggingface_hub"), "train"),
@@ -67,7 +67,7 @@ class Command(click.Command):
         except MilError as raised:
             error = raised
         except MemoryError:
-            error = MilError("memory ran out; close other programs, and try again")
+            error = MilError(OUT_OF_MEMORY)
         except BrokenPipeError:
             raise
         except OSError as raised:

@@ -41,7 +41,8 @@ sheet_options = shared.group(
         {
             "type": shared.PATH,
             "required": True,
-            "help": "CSV or xlsx: slide_id, label, and perhaps case_id, split, site and fold.",
+            "multiple": True,
+            "help": "CSV or xlsx: slide_id, label, and perhaps case_id, split, site and fold. Give it again to pool.",
         },
     ),
     (
@@ -54,6 +55,10 @@ sheet_options = shared.group(
         for names, more in ((("slide", "label"), ""), (("case", "split", "site", "fold"), "; '' for none"))
         for name in names
     ),
+    (["--time-column"], {"metavar": "NAME", "help": "For survival: the time to the event or to the last follow-up."}),
+    (["--event-column"], {"metavar": "NAME", "help": "For survival: 1 where the event happened, and 0 where not yet."}),
+    (["--horizon"], {"type": shared.Positive(), "help": "Make survival two classes: an event by this time, or none."}),
+    (["--value-column"], {"metavar": "NAME", "help": "A number to predict, in place of a label."}),
     (["--sheet", "tab"], {"metavar": "NAME", "help": "The workbook's tab, if several could be the table."}),
     (["--label-as"], {"multiple": True, "metavar": "OLD=NEW", "help": "Read a label as another; OLD= for no label."}),
 )
@@ -76,10 +81,11 @@ reporting_options = _all(
 
 
 def say_metrics(metrics: dict[str, Any], out: Path) -> None:
+    from mil_engine.validation.outcomes import NAMES
     from mil_engine.validation.report import cautions, summary
 
     if metrics["slides"]:
-        names = ("auc", "accuracy", "f1", "sensitivity", "specificity", "kappa", "patch_auc")
+        names = ("auc", "accuracy", "f1", "sensitivity", "specificity", "kappa", "patch_auc", *NAMES)
         figures = ", ".join(f"{name} {metrics[name]:.3f}" for name in names if metrics.get(name) is not None)
         means = ", as means over the classes" * (len(metrics["classes"]) > 2)
         say(f"On {metrics['evaluated_on']} ({metrics['slides']} slides){means}: {figures}")

@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
 
 from python_calamine import CalamineError
 
@@ -71,7 +73,7 @@ def read_table(path: Path, known_headers: Collection[str], tab: str | None = Non
         raise CohortError(f"{path}: over the limit of {limits.SHEET_BYTES // 10**6} MB for a sheet; check the path")
     try:
         names, readings = list(found := _readings(path, tab)), list(found.values())
-    except (csv.Error, CalamineError) as error:
+    except (csv.Error, CalamineError, BadZipFile, KeyError, ParseError) as error:
         raise CohortError(f"{path}: not a readable table ({first_line(error)}); save it as CSV or xlsx") from error
     known = set(map(header_key, known_headers))
     candidates = [
@@ -95,7 +97,7 @@ def read_table(path: Path, known_headers: Collection[str], tab: str | None = Non
         if not matches and not body and sum(map(bool, cells)) < 2:
             continue  # a title
         if (number > at + 1 or not matches) and any(cells) and list(map(header_key, row)) != header:
-            if any(cells[len(header) :]):
+            if any(cell and not cell.startswith("#") for cell in cells[len(header) :]):
                 raise CohortError(
                     f"{path}, row {number}: more cells than the header has; quote text that holds a separator"
                 )

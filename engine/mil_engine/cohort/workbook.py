@@ -1,11 +1,12 @@
 """A workbook's visible tabs as text cells."""
 
+import posixpath
 import re
-import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import closing
+from functools import reduce
 from pathlib import Path
+from xml.etree import ElementTree
 
 from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
@@ -42,19 +43,24 @@ def _xls_errors(path: Path, tab: str) -> Iterator[tuple[int, int, str]]:
 
 
 def _xlsx_errors(path: Path, tab: str) -> Iterator[tuple[int, int, str]]:
-    from openpyxl import load_workbook
-
-    with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it drops
-        books = [load_workbook(path, read_only=True, data_only=is_stored) for is_stored in (True, False)]
-        with closing(books[0]), closing(books[1]):
-            for book in books:
-                book[tab].reset_dimensions()  # writers misstate them
-            for rows in zip(books[0][tab].rows, books[1][tab].rows, strict=True):
-                for stored, written in zip(*rows, strict=True):
-                    if stored.data_type == "e":
-                        yield stored.row - 1, stored.column - 1, stored.value or NO_VALUE
-                    elif (written.data_type, stored.data_type, stored.value) == ("f", "n", None):
-                        yield written.row - 1, written.column - 1, NO_VALUE
+    """From the sheet's own XML, since libraries that tell errors refuse many a sound workbook for its styles."""
+    with zipfile.ZipFile(path) as archive:
+        book, links = (
+            ElementTree.fromstring(archive.read(f"xl/{each}")) for each in ("workbook.xml", "_rels/workbook.xml.rels")
+        )
+        (sheet,) = (each for each in book.iterfind(".//{*}sheet") if each.get("name") == tab)
+        link = next(value for name, value in sheet.items() if name.endswith("}id"))
+        target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
+        content = ElementTree.fromstring(archive.read(posixpath.join("/xl", target)[1:]))
+    number = 0
+    for row in content.iterfind("{*}sheetData/{*}row"):
+        number, column = int(row.get("r", number + 1)), 0
+        for cell in row:
+            letters = cell.get("r", "").rstrip("0123456789")
+            column = reduce(lambda total, each: 26 * total + ord(each) - ord("A") + 1, letters, 0) or column + 1
+            stored, kind = cell.findtext("{*}v"), cell.get("t", "n")
+            if kind == "e" or (kind == "n" and not stored and cell.find("{*}f") is not None):
+                yield number - 1, column - 1, stored or NO_VALUE
 
 
 def read_workbook(path: Path, tab: str | None) -> dict[str, Rows]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 
+OUT_OF_MEMORY = "memory ran out; close other programs, and try again"
 NO_MEMORY = re.compile(r"bad.alloc|(failed to|can'?(no)?t) allocate|can't start new thread", re.IGNORECASE)
 
 
@@ -87,7 +88,7 @@ def within_memory() -> Iterator[None]:
     except Exception as error:
         if not (isinstance(error, MemoryError) or NO_MEMORY.search(str(error))):
             raise
-        raise InputError("memory ran out; close other programs, and try again", Fault.OUT_OF_MEMORY) from error
+        raise InputError(OUT_OF_MEMORY, Fault.OUT_OF_MEMORY) from error
 
 
 def install_hint(extra: str) -> str:

@@ -79,7 +79,10 @@ def identify(source: Source) -> Place:
     if not source.is_features:
         with suppress(InputError, OSError), closing(open_slide(source.path)) as slide:
             found["content"] = slide.pixel_hash()
-            found["header"] = digest(list(slide.levels), slide.mpp, slide.origin, list(slide.doubts))[:16]
+            rest = source.file_hash() if source.series else slide.coarse_hash()  # a segmentation repeats DICOM's tags
+            found["header"] = digest(
+                list(slide.levels), slide.mpp, slide.magnification, slide.origin, list(slide.doubts), rest
+            )[:16]
             found["mpp"] = slide.mpp[0] if slide.mpp and math.isfinite(slide.mpp[0]) else None
     if "content" not in found and place.size:
         found["content"] = source.file_hash() or place.content

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import os
 import re
 import zipfile
 from collections.abc import Iterator
@@ -44,8 +43,10 @@ def as_text(path: Path | str) -> str:
 
 
 def full_path(path: Path) -> Path:
-    """Without `..`, and with its links as they are."""
-    return Path(os.path.abspath(path))  # noqa: PTH100
+    """Without `..`, and with the links after the last of those as they are."""
+    parts = path.absolute().parts
+    after = len(parts) - parts[::-1].index("..") if ".." in parts else 1
+    return Path(*parts[:after]).resolve().joinpath(*parts[after:]) if after > 1 else path.absolute()
 
 
 def _sampled_hash(path: Path) -> str:

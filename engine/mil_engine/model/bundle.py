@@ -19,7 +19,7 @@ from mil_engine.model.card import Card, card_rows
 from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.model.rules import Rules
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 FORMAT_1_INT8_LIMIT = 0.7  # no other check had it
 MANIFEST, CARD, HEAD, PROBES = "manifest.json", "model_card.txt", "head.onnx", "probes.npz"
 REMEDY = "copy the bundle again, or export it again"

@@ -62,6 +62,9 @@ class Described(Protocol):
 
 
 def thresholds(task: Task, calibration: Calibration) -> str:
+    if task.outcome and calibration.readout:
+        cut = f"{calibration.readout.offset:.4g}" if task.outcome.kind == "score" else "the median patient's"
+        return f"{task.classes[1]} where the value is above {cut}"
     if calibration.threshold is None:
         return "The likeliest class is the label"
     text = f"{task.classes[0]} while the probability of any other class is below {calibration.threshold:.3f}"
@@ -82,6 +85,10 @@ def sizes(checked: Checked) -> str:
 
 def _rows(model: Described, card: Card) -> Iterator[tuple[str, object]]:
     task, calibration, checked, recipe = model.task, model.calibration, model.checked, model.recipe
+    if task.outcome and calibration.readout:
+        error = calibration.readout.error
+        what = f"A score, with a usual error of {error:.3g}" if error else "A risk, as the log of a hazard ratio"
+        yield "Predicts", f"{what}, from the column {task.outcome.name}"
     yield "Classes", ", ".join(card.class_order or task.classes)
     yield "Method", card.method
     yield "Trained on", card.trained_on or "Not recorded"

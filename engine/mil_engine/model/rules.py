@@ -24,6 +24,8 @@ class Rules(Record):
     def _for_one_task(self) -> Self:
         if len(self.calibration.bias) != len(self.task.classes):
             raise ValueError("the calibration is for another number of classes")
+        if bool(self.task.outcome) != bool(self.calibration.readout):
+            raise ValueError("an outcome and its readout go together")
         if self.checked and len(self.checked.backgrounds) != len(self.task.scored):
             raise ValueError("the checked ranges are for another number of classes")
         return self

@@ -1,6 +1,6 @@
 """From a head's logits to an answer: classes, calibration, and doubts. Training and scoring share this."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,41 @@ from mil_engine.core.records import Record
 HOT = 0.5  # the patch score from which a patch counts as its class
 
 
+class Outcome(Record):
+    """A number that is predicted. The model's two classes are its low and its high half."""
+
+    kind: Literal["survival", "score"]
+    name: str
+    """The sheet's column."""
+
+    @property
+    def classes(self) -> list[str]:
+        return ["low risk", "high risk"] if self.kind == "survival" else ["low", "high"]
+
+    def in_words(self, value: float) -> str:
+        if self.kind == "score":
+            return f"{self.name} {value:.4g}"
+        return f"risk {value:+.2f}, a hazard of {np.exp(min(value, 50)):.2f} times the median patient's"
+
+
+class Readout(Record):
+    """An outcome's value is offset + slope * the log odds of the high class. A risk is a log hazard ratio."""
+
+    offset: float = 0
+    slope: float = 1
+    error: float | None = None
+    """A score's root mean square error on held-out slides."""
+
+    def value(self, probabilities: NDArray[np.float64]) -> float:
+        low, high = np.log(probabilities.clip(min=np.finfo(float).tiny))
+        return float(self.offset + self.slope * (high - low))
+
+
 class Task(Record):
     classes: list[str] = Field(min_length=2)
     has_negative: bool
     """Whether `classes[0]` means "none of the others". Without that, the task is subtyping."""
+    outcome: Outcome | None = None
 
     @property
     def scored(self) -> list[str]:
@@ -42,11 +73,15 @@ class Calibration(Record):
     """A probability this near to a threshold of one half needs review."""
     slides: int = 0
     """How many held-out slides it was fitted on; 0 if they were too few to count as a calibration."""
+    readout: Readout | None = None
 
     @property
     def cut(self) -> float | None:
         """The threshold, also where two classes imply it."""
         return 0.5 if self.threshold is None and len(self.bias) == 2 else self.threshold
+
+    def value(self, probabilities: NDArray[np.float64]) -> float | None:
+        return self.readout.value(probabilities) if self.readout else None
 
     def probabilities(self, logits: NDArray[Any]) -> NDArray[np.float64]:
         scaled = self.scale * logits.astype(np.float64) + self.bias

@@ -23,20 +23,28 @@ from mil_engine.patching.reader import read_batches
 SUSPECTS = 5  # of each kind
 NOISE, MOST_SHIFTED = 10, 0.6  # grey levels, and a share of the darker one's depth
 BARE, COVERED = 4, 15  # grey levels below the glass
-FEWEST_PX = 3  # of the overview, along a square that is compared
+SQUARE_PX = 5  # of the overview, along a square that is compared
+MOST_SQUARES = 4096  # in a tile; a larger one, such as a strip, says too little by its size
+LOST_GREY = 128  # what a JPEG decoder leaves where its data ends
 
 
 class LevelsDifferError(Exception):
     """Only level 0 can be trusted."""
 
 
+def _extreme(choose: np.ufunc, colours: Floats) -> Floats:
+    """NumPy is slow along an axis of three."""
+    return np.asarray(choose.reduce([colours[..., channel] for channel in range(3)]))
+
+
 def is_blank(colours: Floats) -> Mask:
     """As readers and converters fill in what they lack."""
-    return np.asarray((colours.min(axis=-1) > GLASS - 1) | (colours.max(axis=-1) <= PADDING))
+    low, high = _extreme(np.minimum, colours), _extreme(np.maximum, colours)
+    return np.asarray((low > GLASS - 1) | (high <= PADDING) | ((low > LOST_GREY - 2) & (high < LOST_GREY + 2)))
 
 
 def _depth(colours: Floats, glass: Floats) -> Floats:
-    return np.where(is_blank(colours), 0, (glass - colours).max(axis=-1).clip(0))
+    return np.where(is_blank(colours), 0, _extreme(np.maximum, glass - colours).clip(0))
 
 
 def shows_more(one: Floats, other: Floats, glass: Floats) -> Mask:
@@ -73,35 +81,50 @@ def _spaced(among: Mask) -> Ints:
     return found[len(found) // SUSPECTS // 2 :: len(found) // SUSPECTS + 1]
 
 
-def _suspects(colours: Floats, glass: Floats, sizes: Ints | None) -> Iterator[Ints]:
-    depth = _depth(colours, glass)
-    bare, covered = depth < BARE, depth > COVERED
+def _by_picture(colours: Floats, depth: Floats, has_sizes: bool) -> Iterator[Ints]:
+    bare, covered, blank = depth < BARE, depth > COVERED, is_blank(colours)
     near = around(covered)
-    yield _highest(near, is_blank(colours) & (near > 0))
+    yield from (_highest(near, blank & (near > 0)), _highest(near, bare & (near > 0)))
     yield from (_spaced(bare & (near > 0)), _spaced(covered & (around(bare) > 0)))
-    if sizes is None or np.ptp(sizes) == 0:
-        yield from (_spaced(is_blank(colours)), _spaced(covered))
-    else:
-        yield from (_highest(sizes, bare & (sizes > 0)), _highest(depth / (sizes + 1), covered))
+    if not has_sizes:
+        yield from (_spaced(blank), _spaced(covered))
+
+
+def _by_size(depth: Floats, side: int, tiles: Tiles, sizes: Ints) -> Ints:
+    """The squares of the fullest tiles that show nothing, and of the emptiest that show much."""
+    rows, columns = (
+        (np.arange(count) * side + side // 2) // size
+        for count, size in zip(depth.shape, (tiles.height, tiles.width), strict=True)
+    )
+    tile_of = (rows[:, None] * tiles.columns + columns).ravel()
+    counts, sizes = np.bincount(tile_of, minlength=sizes.size), sizes.ravel()
+    shown = np.bincount(tile_of, depth.ravel(), sizes.size) / counts.clip(1)
+    chosen = _highest(sizes, (counts > 0) & (shown < BARE) & (sizes > 0)), _highest(shown / (sizes + 1), shown > BARE)
+    return np.flatnonzero(np.isin(tile_of, np.concatenate(chosen)))
 
 
 def check_level(tiles: Tiles, overview: Overview, glass: Floats) -> None:
     """Raises `LevelsDifferError`."""
-    level, least = tiles.level, round(FEWEST_PX * overview.downsample / tiles.level.downsample)
-    is_square = tiles.width == tiles.height
-    step = -(-least // tiles.width) if is_square else 0
-    side = step * tiles.width or max(least, 256)
-    columns, rows = (int(each * overview.downsample / level.downsample) // side for each in overview.image.size)
+    scale, sizes = overview.downsample / tiles.level.downsample, tiles.byte_counts
+    side = max(1, round(SQUARE_PX * scale))
+    side = tiles.width // max(1, round(tiles.width / side)) if side < 2 * tiles.width else side
+    columns, rows = (
+        min(int(px * scale), size) // side
+        for px, size in zip(overview.image.size, (tiles.level.width, tiles.level.height), strict=True)
+    )
     if not (columns and rows):
         return
-    colours, sizes = mean_colours(overview, side * level.downsample, columns, rows), None
-    if is_square and tiles.byte_counts is not None:
-        counts = tiles.byte_counts[: rows * step, : columns * step]
-        sizes = counts.reshape(rows, step, columns, step).sum(axis=(1, 3))
-    chosen = np.unique(np.concatenate([*_suspects(colours, glass, sizes)]))
-    if len(chosen):
+    colours = mean_colours(overview, side * tiles.level.downsample, columns, rows)
+    depth = _depth(colours, glass)
+    if sizes is not None and (np.ptp(sizes) == 0 or tiles.width * tiles.height > MOST_SQUARES * side**2):
+        sizes = None
+    suspects = [
+        *_by_picture(colours, depth, sizes is not None),
+        *([] if sizes is None else [_by_size(depth, side, tiles, sizes)]),
+    ]
+    if len(chosen := np.unique(np.concatenate(suspects))):
         patches = Patches(tiles, np.stack([chosen % columns, chosen // columns], axis=1) * side, side, 1, "box")
-        fine = np.concatenate([*read_batches(patches, SUSPECTS)]).reshape(-1, 3).astype(np.float32)
+        fine = np.concatenate([*read_batches(patches, 16)]).reshape(-1, 3).astype(np.float32)
         sound = ~patches.damaged()  # damage is reported where its patches are encoded
         require_same(fine[sound], colours.reshape(-1, 3)[chosen[sound]], glass)
 

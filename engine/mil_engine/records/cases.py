@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -28,6 +29,8 @@ class Case(Record):
     not_scored: int
     probabilities: dict[str, float]
     """The model's."""
+    value: float | None = None
+    """The mean of its slides' risks or scores."""
     withdrawn: list[str] = []
 
 
@@ -73,6 +76,7 @@ def judge_case(case_id: str, entries: Sequence[Entry], missing: Sequence[str], r
         disputed = [name for name in unsettled if name not in uncertain]
         rest = {"disputed": disputed, "uncertain": uncertain, "not scored": unscored}
         words = f"{count} of {slides} {kind or 'settled'}" + "".join(f", {len(v)} {k}" for k, v in rest.items() if v)
+    values = [e.answer.value for e in entries if modelled[e.slide_id] and e.answer and e.answer.value is not None]
     return Case(
         case_id=case_id,
         label=label,
@@ -82,6 +86,7 @@ def judge_case(case_id: str, entries: Sequence[Entry], missing: Sequence[str], r
         reasons=reasons if answers else ["all its slides are withdrawn"],
         slide_ids=sorted(answers),
         not_scored=len(unscored),
+        value=fmean(values) if values else None,
         probabilities=dict(zip(task.classes, model.probabilities.tolist(), strict=False)),
     )
 
@@ -108,7 +113,12 @@ def _stray_case(entry: Entry, rule: CaseRule) -> Case | None:
         return None
     case = judge_case(entry.slide_id, [entry], [], rule)
     return case.model_copy(
-        update={"label": None, "model_label": None, "reasons": ["this slide is of no known case", *case.reasons]}
+        update={
+            "label": None,
+            "model_label": None,
+            "value": None,
+            "reasons": ["this slide is of no known case", *case.reasons],
+        }
     )
 
 

@@ -21,6 +21,7 @@ from mil_engine.records.changes import Changes
 from mil_engine.records.database import in_memory, open_database
 from mil_engine.records.entry import Entry, files_stamp
 from mil_engine.records.rule import RULE_FILE, CaseRule
+from mil_engine.records.scan import ABSENT
 
 log = logging.getLogger(__name__)
 
@@ -249,7 +250,7 @@ class Index:
         with self._sweeping:
             self._follow_rule(may_stop)
             mark, names = self.changes.end()[1], {slide_id for (slide_id,) in self.select("SELECT id FROM stamps")}
-            with suppress(FileNotFoundError, NotADirectoryError):
+            with suppress(*ABSENT):
                 names.update(name for name in os.listdir(self.folder) if as_text(name) == name)  # noqa: PTH208
             self._refresh_many(sorted(names), may_stop)
             self.judge(may_stop)

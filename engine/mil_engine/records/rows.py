@@ -116,7 +116,7 @@ COLUMNS = ["slide_id", "status", "label", "model_label", "reviewed_by"]
 COLUMNS += ["needs_review", "patches", "seconds", "message", "model_hash", "source", "scored_at"]
 COLUMNS += ["threshold", "rule_in_threshold", "area_mm2", "largest_region_mm"]
 COLUMNS += ["patches_encoded", "promise_mm", "probability_error", "pieces", "pieces_positive", "area_note"]
-COLUMNS += ["verdict", "name", "copies"]
+COLUMNS += ["verdict", "name", "copies", "value"]
 PROBABILITIES_AT = COLUMNS.index("needs_review")
 
 
@@ -135,4 +135,5 @@ def cells_of(entry: Entry) -> list[object] | None:
         *(result.patches_encoded, result.promise_mm, result.probability_error),
         *(len(result.pieces) or None, result.pieces_positive, result.area_note),
         *(standing.verdict, entry.place.name, "; ".join(place.path for place in entry.scan.places[:-1])),
+        result.value,
     ]

@@ -47,7 +47,7 @@ def entry_of(ledger: Ledger, source: Source, place: Place) -> Entry | None:
 
 def _unfinished(ledger: Ledger, source: Source, now: Place) -> Iterator[tuple[Entry, Place]]:
     """What was recorded of this file while it was being written, and what was never read and is now written over."""
-    paths = [as_text(path.absolute()) for path in source.series] or [now.path]
+    paths = [as_text(full_path(path)) for path in source.series] or [now.path]
     asked = [("path", path) for path in paths] + ([("lineage", now.lineage)] if now.lineage else [])
     ids = {
         each: None

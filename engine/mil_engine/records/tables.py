@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 SOON_S, TABLES_LOCK = 2, ".results.lock"
 CASE_COLUMNS = ["case_id", "label", "model_label", "reviewed_by", "answer", "needs_review", "reasons", "slides"]
-CASE_COLUMNS += ["not_scored", "slide_ids", "withdrawn"]
+CASE_COLUMNS += ["not_scored", "slide_ids", "withdrawn", "value"]
 COLUMNS = {RESULTS: rows.COLUMNS, CASES: CASE_COLUMNS}
 ALWAYS = {RESULTS: {"slide_id", "status", "label"}, CASES: {"case_id", "label", "answer"}}
 
@@ -61,7 +61,7 @@ def cases_text(index: Index) -> str:
         [
             *(case.case_id, case.label, case.model_label, case.reviewed_by, case.answer),
             *(bool(case.reasons), "; ".join(case.reasons), len(case.slide_ids), case.not_scored),
-            *("; ".join(case.slide_ids), "; ".join(case.withdrawn)),
+            *("; ".join(case.slide_ids), "; ".join(case.withdrawn), case.value),
             *(case.probabilities.get(name) if case.model_label else None for name in classes),
         ]
         for case in cases

@@ -19,6 +19,9 @@ def case_probabilities(slides: NDArray[np.float64], task: Task) -> NDArray[np.fl
     Among n slides some score high by chance, so the k-th highest odds of being positive are cut by (n / k) ** 1.5, as
     in Simes's test, and the best that remain are the case's. Subtypes are averaged.
     """
+    if task.outcome:  # so that its value is the mean of theirs
+        middle = np.exp(np.log(slides.clip(min=SURE)).mean(0))
+        return np.asarray(middle / middle.sum())
     if not task.has_negative or len(slides) == 1:
         return np.asarray(slides.mean(0))
     slides = slides[np.argsort(slides[:, 0])].clip(min=SURE)
@@ -65,8 +68,8 @@ def decide_case(
     probabilities = case_probabilities(np.stack([slide.probabilities for slide in slides]), task)
     if not task.has_negative:
         deciding = [slide for slide in slides if slide.by_person] or slides
-        likeliest = int(np.mean([slide.probabilities for slide in deciding], axis=0).argmax())
-        reasons += ["its slides disagree"] * any(slide.label != likeliest for slide in slides)
+        likeliest = int(case_probabilities(np.stack([slide.probabilities for slide in deciding]), task).argmax())
+        reasons += ["its slides disagree"] * (not task.outcome and any(slide.label != likeliest for slide in slides))
         return CaseAnswer(likeliest, probabilities, reasons)
     if not (positives := [slide for slide in slides if slide.label]):
         return CaseAnswer(None if unscored else 0, probabilities, reasons)

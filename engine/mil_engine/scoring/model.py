@@ -179,6 +179,8 @@ class Model:
             "status": "ok",
             "label": label,
             "probabilities": probabilities,
+            "outcome": rules.task.outcome,
+            "value": rules.calibration.value(np.array([*probabilities.values()])),
             "quality": quality,
             "patches": len(evidence.heads.attention),
             "patches_encoded": int(evidence.exact.sum()),

@@ -9,6 +9,7 @@ from mil_engine.core.errors import Fault, MilError, NoTissueError, UsageError, f
 from mil_engine.core.records import Record
 from mil_engine.core.storage import digest, require_version
 from mil_engine.inputs.source import as_text
+from mil_engine.model.task import Outcome
 from mil_engine.scoring.patch_map import PatchMap
 
 FORMAT_VERSION = 5
@@ -83,6 +84,9 @@ class Result(Record):
     version: str = ""
     label: str | None = None
     probabilities: dict[str, float] = {}
+    outcome: Outcome | None = None
+    value: float | None = None
+    """The risk or the score, for a model that predicts such an `outcome`."""
     threshold: float | None = None
     """The probability from which a slide is not of the first class. None where the likeliest of many is the label."""
     rule_in_threshold: float | None = None
@@ -159,12 +163,16 @@ class Result(Record):
     @property
     def thresholds(self) -> str:
         """In words, to stand beside the label. Empty where the likeliest of many classes is the label."""
-        if self.threshold is None or not self.probabilities:
+        if self.threshold is None or self.outcome or not self.probabilities:
             return ""
         first, *others = self.probabilities
         name = others[0] if len(others) == 1 else f"not {first}"
         sure = f", needs review below {self.rule_in_threshold:.3g}" if self.rule_in_threshold else ""
         return f"{name} from {self.threshold:.3g}{sure}"
+
+    @property
+    def value_in_words(self) -> str:
+        return self.outcome.in_words(self.value) if self.outcome and self.value is not None else ""
 
     @property
     def pieces_positive(self) -> int | None:
@@ -224,6 +232,7 @@ class Result(Record):
             "fault": error.fault if isinstance(error, MilError) else Fault.OTHER,
             "label": None,
             "probabilities": {},
+            "value": None,
             "promise_mm": None,
             "probability_error": None,
             "area_mm2": None,
@@ -253,8 +262,9 @@ class Result(Record):
             )
         note = f", {self.scan_note}" if self.scan_note else ""
         thresholds = f"; {self.thresholds}" if self.thresholds else ""
+        chance = f"p = {self.probabilities[self.label]:.3f}{thresholds}"
         pieces = f"{self.pieces_in_words}, " if self.pieces_in_words else ""
         return (
-            f"{self.slide_id}: {by_person}{self.label} (p = {self.probabilities[self.label]:.3f}{thresholds}), "
+            f"{self.slide_id}: {by_person}{self.label} ({self.value_in_words or chance}), "
             f"{pieces}{self.patches} patches{encoded}, {self.seconds.get('total', 0):.1f} s{note}{review}"
         )

@@ -38,6 +38,8 @@ def _read(run: Path) -> tuple[list[str], dict[str, Prediction]]:
             rows = list(reader := csv.DictReader(file))
             columns = [name for name in reader.fieldnames or () if name.startswith("probability_")]
             ranked = [name for name in reader.fieldnames or () if name.startswith("ranking_")]
+        if "value" in (reader.fieldnames or ()):
+            raise UsageError(f"{run} predicts a risk or a score, and only classes can be compared")
         classes = [name.removeprefix("probability_") for name in columns]
         numbers = {guard + name: number for guard in ("'", "") for number, name in enumerate(classes)}
         return list(map(key, classes)), {

@@ -16,7 +16,7 @@ EVALUATION_FILES = ("metrics.json", "predictions.csv", "report.html")
 
 def input_hash(slides: Sequence[Slide], marks: Marks, *settings: object) -> str:
     rows = [(s.slide_id, s.patient, s.label, s.split, s.site, s.fold, sorted(marks[s.source])) for s in slides]
-    return digest(rows, settings)
+    return digest(rows, settings, *(slide.observed for slide in slides if slide.observed))
 
 
 def earlier_metrics(out: Path) -> dict[str, Any]:

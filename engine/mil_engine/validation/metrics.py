@@ -14,6 +14,7 @@ from mil_engine.model.card import Card
 from mil_engine.model.task import Calibration, Task
 from mil_engine.validation.figures import auc, class_estimates, confusion, estimates_of, with_intervals
 from mil_engine.validation.operating import choices
+from mil_engine.validation.outcomes import outcome_figures
 from mil_engine.validation.patients import by_patient
 from mil_engine.validation.predictions import Prediction, as_arrays, patient_numbers, rankings
 from mil_engine.validation.sites import worse_sites
@@ -68,6 +69,8 @@ def patch_figures(predictions: Sequence[Prediction], task: Task) -> Metrics:
 
 
 def headline(predictions: Sequence[Prediction], order: Sequence[int]) -> Metrics:
+    if predictions[0].slide.observed:
+        return outcome_figures(predictions)
     wrong = [each for each in predictions if each.label != each.slide.label]
     return with_intervals(estimates_of(predictions, order)) | {
         "patients": len({each.slide.patient for each in predictions}),
@@ -100,10 +103,15 @@ def all_metrics(
     found |= {"threshold": calibration.cut, "rule_in_threshold": calibration.rule_in, "slides": len(predictions)}
     if not predictions:
         return found | dict.fromkeys(("auc", "accuracy", "f1")) | {"patients": 0}
+    found["not_calibrated"] = sum(not (each.calibration and each.calibration.slides) for each in predictions)
+    if any(each.slide.site for each in predictions):
+        by_site = by_group(predictions, lambda each: each.slide.site, reporting.order(task))
+        found["by_site"] = dict(sorted(by_site.items()))
+    if task.outcome:
+        return found | {"target": task.outcome.name, "auc": None} | outcome_figures(predictions)
     truth, predicted, probabilities = as_arrays(predictions)
     order, numbers = reporting.order(task), patient_numbers(each.slide for each in predictions)
     found |= headline(predictions, order) | patch_figures(predictions, task)
-    found["not_calibrated"] = sum(not (each.calibration and each.calibration.slides) for each in predictions)
     found["brier"] = float(((probabilities - np.eye(len(task.classes))[truth]) ** 2).sum(1).mean() / 2)
     found["confusion"] = confusion(truth, predicted, len(task.classes)).tolist()
     scores = rankings(predictions)
@@ -117,8 +125,7 @@ def all_metrics(
         "without_label": sum(not each.has_answer for each in patients),
         "with_several_classes": sum(each.has_several_classes for each in patients),
     }
-    if any(each.slide.site for each in predictions):
-        found["by_site"] = dict(sorted(by_group(predictions, lambda each: each.slide.site, order).items()))
+    if "by_site" in found:
         found["worse_sites"] = worse_sites(predictions)
     if task.has_negative:
         found["prevalence"] = reporting.prevalence or float((truth > 0).mean())

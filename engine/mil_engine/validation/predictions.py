@@ -44,6 +44,11 @@ class Prediction:
         return cls.of(slide, probabilities, rules.calibration, bool(review_reasons(rules, measures, own)))
 
     @property
+    def value(self) -> float | None:
+        """The risk or the score."""
+        return self.calibration.value(self.probabilities) if self.calibration else None
+
+    @property
     def is_between(self) -> bool:
         return bool(self.calibration and self.calibration.is_between(self.probabilities))
 
@@ -70,7 +75,22 @@ def patient_numbers(slides: Iterable[Slide]) -> Ints:
     return np.unique([slide.patient for slide in slides], return_inverse=True)[1]
 
 
+def _outcomes_csv(predictions: Sequence[Prediction], task: Task) -> str:
+    truths = ["time", "event"] if task.outcome and task.outcome.kind == "survival" else ["observed"]
+    rows = (
+        [
+            *(each.slide.slide_id, each.slide.case_id, *(seen.value, int(seen.event))[: len(truths)]),
+            *(each.value, task.classes[each.label], each.needs_review, each.fold, each.slide.site),
+        ]
+        for each in predictions
+        if (seen := each.slide.observed)
+    )
+    return csv_text([["slide_id", "case_id", *truths, "value", "predicted", "needs_review", "fold", "site"], *rows])
+
+
 def predictions_csv(predictions: Sequence[Prediction], task: Task) -> str:
+    if task.outcome:
+        return _outcomes_csv(predictions, task)
     header = ["slide_id", "case_id", "label", "predicted", *(f"probability_{name}" for name in task.classes)]
     header += ["threshold", "rule_in_threshold", "needs_review", "fold", "site"]
     if any(each.ranking is not None for each in predictions):

@@ -8,6 +8,7 @@ from pathlib import Path
 from mil_engine.core.storage import write_text
 from mil_engine.model.card import AT_RULE_IN, AT_RULE_OUT, Card, Described, Evaluation, card_rows
 from mil_engine.outputs.text import render
+from mil_engine.validation import outcomes
 from mil_engine.validation.figures import NAMES
 from mil_engine.validation.metrics import Metrics, Reporting
 from mil_engine.validation.plots import Plot, plain_text, slide_plots
@@ -40,6 +41,10 @@ def evaluation_of(metrics: Metrics) -> list[Evaluation]:
     """For a model card. Empty if no slide was held out."""
     if not metrics["slides"]:
         return []
+    on = SLIDES[metrics["evaluated_on"]]
+    if "target" in metrics:
+        figures = {outcomes.NAMES[name]: (metrics[name], *span) for name, span in metrics["intervals"].items()}
+        return [Evaluation(on=on, slides=metrics["slides"], patients=metrics["patients"], figures=figures)]
     shown = [name for name in ("auc", "sensitivity", "specificity", "kappa") if name in metrics["intervals"]]
     figures = {NAMES[name]: (metrics[name], *metrics["intervals"][name]) for name in shown}
     if len(metrics["classes"]) > 2:
@@ -51,7 +56,6 @@ def evaluation_of(metrics: Metrics) -> list[Evaluation]:
         figures = {name + AT_RULE_OUT * (not name.startswith(NAMES["auc"])): each for name, each in figures.items()}
         if (own := metrics["operating_points"][0])["specificity"] is not None:
             figures[NAMES["specificity"] + AT_RULE_IN] = (own["specificity"], *own["intervals"]["specificity"])
-    on = SLIDES[metrics["evaluated_on"]]
     return [Evaluation(on=on, slides=metrics["slides"], patients=metrics["patients"], figures=figures)]
 
 
@@ -65,6 +69,8 @@ def summary(metrics: Metrics) -> list[str]:
         return ["Not evaluated, since no slide was held out; give --folds, or test rows."]
 
     lines = [f"Judged on {metrics['slides']} {SLIDES[metrics['evaluated_on']]} ({metrics['patients']} patients)."]
+    if "target" in metrics:
+        return [*lines, *outcomes.outcome_summary(metrics), f"It flagged {metrics['flagged']} slides for review."]
     negative, *others = metrics["classes"]
     if metrics["negative_class"]:
         kinds = ("found", others[0] if len(others) == 1 else "positive"), ("cleared", negative)
@@ -107,7 +113,12 @@ def _against_chance(metrics: Metrics) -> list[str]:
 
 def cautions(metrics: Metrics) -> list[str]:
     """What a reader must know before trusting the figures."""
-    lines = _against_chance(metrics)
+    lines = outcomes.outcome_cautions(metrics) if "target" in metrics else _against_chance(metrics)
+    if metrics.get("by_patient") and metrics.get("labels_are_of_patients") and metrics["slides"] > metrics["patients"]:
+        auc = f", whose AUC is {metrics['by_patient']['auc']:.3f}" if metrics["by_patient"]["auc"] is not None else ""
+        lines.append(
+            f"The labels are the patients', so a clean slide counts as an error. Go by the figures by patient{auc}."
+        )
     if metrics.get("knows_training_slides") is False:
         lines.append("This model keeps no record of its training slides. If any is among these, the figures flatter.")
     if count := metrics.get("not_calibrated"):
@@ -154,15 +165,21 @@ class Report:
         task, plots = self.model.task, list(self.plots)
         if self.predictions:
             with plain_text():
-                plots[:0] = slide_plots(self.predictions, task, self.model.calibration, self.reporting.order(task))
-        wrong = [each for each in self.predictions if each.label != each.slide.label]
+                if task.outcome:
+                    plots.insert(0, outcomes.outcome_plot(self.predictions, task.outcome))
+                else:
+                    plots[:0] = slide_plots(self.predictions, task, self.model.calibration, self.reporting.order(task))
+        groups = [(f"Site {name or '(blank)'}", each) for name, each in self.metrics.get("by_site", {}).items()]
+        groups += [(f"Fold {each['fold']}", each) for each in self.metrics.get("folds", ())]
+        wrong = [each for each in self.predictions if each.label != each.slide.label and not task.outcome]
         wrong.sort(key=lambda each: (each.needs_review, -each.probabilities[each.label]))
         return render(
             "mil_engine",
-            "validation.html",
+            "outcome.html" if "target" in self.metrics else "validation.html",
             report=self,
             metrics=self.metrics,
-            names=NAMES,
+            names=outcomes.NAMES if task.outcome else NAMES,
+            groups_of=groups,
             summary=summary(self.metrics),
             cautions=cautions(self.metrics),
             card=card_rows(self.model, self.card),

@@ -79,9 +79,11 @@ def validate(
     if len(scorer.models) > 1:
         raise UsageError("validate one model at a time")
     bundle, manifest = scorer.bundle, scorer.bundle.manifest
+    if adapt and manifest.task.outcome:
+        raise UsageError("--adapt fits classes; for a risk or a score, train again with the local slides")
     task, card, reporting = manifest.task, manifest.card or Card(), (reporting or Reporting()).given(manifest.card)
     order = reporting.order(task)
-    rows, evaluated_on = rows_to_judge(read_sheets(sheets), sheets.labels)
+    rows, evaluated_on = rows_to_judge(read_sheets(sheets), sheets.names)
     listed = join(rows, find_inputs(inputs), task)
     marks = {slide.source: marks_of(slide.source) for slide in listed}
     slides = unseen(listed, marks, set(manifest.trained_on))
@@ -104,6 +106,7 @@ def validate(
         "input_hash": identity,
         "slide_hashes": sorted({mark for slide in results for mark in marks[slide.source]}),
         "model_hash": bundle.hash,
+        "labels_are_of_patients": sheets.is_by_patient,
         "validated_at": datetime.now().astimezone().isoformat(timespec="seconds"),
         "version": VERSION,
         "scored_with": scored_with(results.values()),

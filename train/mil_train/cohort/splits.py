@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 
 from mil_engine.cohort.folds import deal, hold_out, labels_by_patient, patients_per_class, shuffled
 from mil_engine.cohort.slides import Slide
@@ -21,6 +22,19 @@ class Division:
     validation: list[Slide]
     stops_early: bool = False
     """Whether the validation slides are enough to choose a round. Fewer still serve calibration."""
+
+    def taught(self) -> "Division":
+        """As a network sees it. A patient who was censored early has no class, and counts as unlabelled."""
+
+        def closed(slides: list[Slide]) -> list[Slide]:
+            kept = [slide for slide in slides if not (slide.observed and slide.observed.is_open)]
+            return kept if {slide.label for slide in kept} == {slide.label for slide in slides} else slides
+
+        labelled = closed(self.labelled)
+        censored = [replace(slide, label=None) for slide in filterfalse({*labelled}.__contains__, self.labelled)]
+        return replace(
+            self, labelled=labelled, unlabelled=self.unlabelled + censored, validation=closed(self.validation)
+        )
 
 
 def require_patients(slides: Sequence[Slide], task: Task, needed: int, purpose: str) -> None:

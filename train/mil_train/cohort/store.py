@@ -1,7 +1,7 @@
 """Bags on demand: kept in memory up to a budget, and streamed from disk beyond it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from mil_engine.inputs.features.marks import bag_marks
 from mil_engine.inputs.source import Source
 from mil_engine.model.recipe import PeerRecipe, Recipe
 from mil_engine.scoring.judge import own_doubts
+from mil_train.cohort.patients import joined
 
 SAMPLED_ROWS = 16
 
@@ -67,6 +68,8 @@ class BagStore:
     def _read(self, slide: Slide) -> tuple[Slide, Bag]:
         source = slide.source
         try:
+            if slide.parts and source not in self._kept:
+                return slide, joined([self._read(replace(slide, source=each, parts=()))[1] for each in slide.parts])
             return slide, self._kept.get(source) or read_features(source)
         except InputError as error:
             raise InputError(f"{source.path}{f' ({source.member})' if source.member else ''}: {error}") from error

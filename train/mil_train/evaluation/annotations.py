@@ -114,17 +114,19 @@ def read_lesions(
     if unknown := {group for group, _ in areas if key(group) not in {*lesions, *cut_outs}}:
         raise CohortError(f"{path}: unknown group {', '.join(sorted(unknown))}; give --lesion-group or --normal-group")
 
-    def valid(groups: Collection[str]) -> list[shapely.Geometry]:
-        return [shapely.make_valid(outline) for group, outline in areas if key(group) in groups]
+    def parts(groups: Collection[str]) -> list[shapely.Geometry]:
+        valid = [shapely.make_valid(outline) for group, outline in areas if key(group) in groups]
+        return [each for each in shapely.get_parts(shapely.get_parts(np.array(valid, object))) if each.area]
 
-    holes = valid(cut_outs)
+    holes = shapely.STRtree(parts(cut_outs))
 
     def cut(lesion: shapely.Geometry) -> shapely.Geometry:
         """The inner outline wins, so one of normal tissue around the lesion cuts nothing."""
-        inner = (hole for hole in holes if hole.area <= lesion.area or (hole & lesion).area < lesion.area / 2)
+        near = holes.geometries[holes.query(lesion)]
+        inner = (hole for hole in near if hole.area <= lesion.area or (hole & lesion).area < lesion.area / 2)
         return lesion.difference(shapely.union_all([*inner]))
 
-    return shapely.union_all([*map(cut, valid(lesions))])
+    return shapely.union_all([*map(cut, parts(lesions))])
 
 
 def _boxes(layout: Layout) -> NDArray[np.object_]:

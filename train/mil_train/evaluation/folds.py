@@ -17,6 +17,7 @@ from mil_engine.core.machine import AskedDevice
 from mil_engine.inputs.source import Source
 from mil_engine.model.task import Task
 from mil_engine.validation.predictions import Prediction
+from mil_train.cohort.patients import as_patients
 from mil_train.cohort.splits import require_patients
 from mil_train.cohort.store import BagStore
 from mil_train.config import Config
@@ -116,6 +117,16 @@ class Folds:
         self, store: BagStore, cohorts: Sequence[Sequence[Slide]], progress: Progress = no_progress
     ) -> list[Fitted]:
         device = training_device(self.device)
+        if self.config.bag == "patient":
+            marks, cohorts = (
+                {source: each.marks for source, each in store.moments.items()},
+                [*map(as_patients, cohorts)],
+            )
+            bags = [*{slide.source: slide for slides in cohorts for slide in slides}.values()]
+            store = BagStore(bags, self.config.training.cache_gb)
+            for slide in (slide for slide in bags if slide.parts):
+                seen = frozenset[str]().union(*map(marks.__getitem__, slide.parts))
+                store.moments[slide.source] = replace(store.moments[slide.source], marks=seen)
         return fit_each(
             store, cohorts, self.task, self.config, self.states, progress, outlines=self.outlines, device=device
         )

@@ -27,8 +27,11 @@ def ranked(predictions: Sequence[Prediction]) -> list[Prediction]:
 
 def unlabelled_csv(predictions: Sequence[Prediction], task: Task) -> str:
     header = ["slide_id", "case_id", "predicted", *(f"probability_{name}" for name in task.classes)]
+    header += ["value"] * bool(task.outcome)
     rows = (
-        [each.slide.slide_id, each.slide.case_id, task.classes[each.label], *each.probabilities.tolist()]
+        [each.slide.slide_id, each.slide.case_id, task.classes[each.label], *each.probabilities.tolist(), each.value][
+            : len(header)
+        ]
         for each in ranked(predictions)
     )
     return sheet_text([header, *rows])

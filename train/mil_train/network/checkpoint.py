@@ -17,7 +17,7 @@ from mil_train.config import BackboneName, ModelConfig
 from mil_train.network.ensemble import Blend, Ensemble
 from mil_train.network.model import Network
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def save_tensors(path: Path, content: object) -> None:

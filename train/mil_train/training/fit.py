@@ -38,7 +38,7 @@ from mil_train.training.peaks import SeenPeaks, fit_peaks
 from mil_train.training.regression import fit_regressions, lesion_share
 from mil_train.training.samples import has_large_steps, pool_bytes, usable_outlines
 from mil_train.training.scaling import ScaledBags
-from mil_train.training.votes import Judged, judge_slides, new_blend, weigh
+from mil_train.training.votes import Judged, judge_slides, new_blend, weigh, weigh_outcome
 from mil_train.training.workers import Report, run_jobs, threads, workers_for
 
 LARGE_LESION = 0.15  # above this share, a slide's one label teaches a projection as much as its patches' guessed ones
@@ -116,7 +116,7 @@ class _Preparation:
         outlines = usable_outlines(outlines, division)
         lesions = [(source.fingerprint(), np.flatnonzero(mask).tolist()) for source, mask in outlines.items()]
         identity = digest(self.config, division, index, [slide.source.fingerprint() for slide in self.slides], lesions)
-        trainer = Trainer(self.bags, division, self.task, self.share, self.config, f"member {index}", outlines)
+        trainer = Trainer(self.bags, division.taught(), self.task, self.share, self.config, f"member {index}", outlines)
         network = trainer.train(states and states / f"{identity[:32]}.pt", progress)
         self.bags.fold_into(network)
         if self.fading:
@@ -183,7 +183,9 @@ def _assembled(prepared: _Preparation, trained: Sequence[_Member]) -> Fitted:
     votes = np.array([np.mean([each.votes for each in found], axis=0) for found in judged.values()])
     scores = [np.mean([each.patch_scores for each in found], axis=0) for found in judged.values()]
     peaks, backgrounds = None, list(map(background, scores))
-    logits, calibration, influence = weigh(votes, labels, task, blend)
+    logits, calibration, influence = (
+        weigh_outcome(votes, [*judged], task, blend, held_out) if task.outcome else weigh(votes, labels, task, blend)
+    )
     if blend and task.has_negative:
         # A layout of its own lets go of the neighbours, which take far more memory than the coordinates.
         layouts = (each.layout and replace(each.layout) for each in known)

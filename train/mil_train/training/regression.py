@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
 from mil_engine.cohort.slides import Slide
+from mil_engine.validation.intervals import Doubles
 from mil_train.cohort.splits import Division
+from mil_train.training.outcomes import ridge_weights
 from mil_train.training.scaling import ScaledBags
 
 INVERSE_PENALTIES = (0.1, 0.01, 1.0)  # the first serves where no slide is held out
@@ -34,15 +36,29 @@ def mean_features(bags: ScaledBags, slides: Sequence[Slide]) -> Tensor:
 def _fit(bags: ScaledBags, slides: Sequence[Slide], inverse_penalty: float) -> Regression:
     model = LogisticRegression(C=inverse_penalty, class_weight="balanced", max_iter=1000)
     model.fit(bags.scale(mean_features(bags, slides)).cpu().double(), [slide.label for slide in slides])
-    weight, bias = (torch.tensor(each).float().to(bags.device) for each in (model.coef_, model.intercept_))
+    return _on_raw(bags, model.coef_, model.intercept_)
+
+
+def _on_raw(bags: ScaledBags, weights: Doubles, biases: Doubles) -> Regression:
+    weight, bias = (torch.tensor(each).float().to(bags.device) for each in (weights, biases))
     if len(weight) == 1:
         weight, bias = torch.cat([0 * weight, weight]), torch.cat([0 * bias, bias])
     weight = bags.damp(weight) / bags.sd
     return Regression(weight, bias - weight @ bags.mean)
 
 
+def _for_outcome(bags: ScaledBags, divisions: Sequence[Division]) -> list[Regression]:
+    def means(slides: Sequence[Slide]) -> Doubles:
+        return np.asarray(bags.scale(mean_features(bags, slides)).cpu().double())
+
+    found = ridge_weights(means, [(each.labelled, each.validation) for each in divisions])
+    return [_on_raw(bags, each[None], np.zeros(1)) for each in found]
+
+
 def fit_regressions(bags: ScaledBags, divisions: Sequence[Division]) -> list[Regression]:
     """One for each division, with the penalty that suits their held-out slides."""
+    if divisions[0].labelled[0].observed:
+        return _for_outcome(bags, divisions)
 
     def held_out_loss(regressions: list[Regression]) -> float:
         pairs = zip(regressions, divisions, strict=True)

@@ -15,6 +15,7 @@ from mil_engine.validation.calibrate import fit_probabilities, spread, weigh_vot
 from mil_train.cohort.store import BagStore
 from mil_train.network.ensemble import Blend, vote_priors
 from mil_train.network.model import Network
+from mil_train.training.outcomes import weigh_for_outcome
 from mil_train.training.regression import Regression
 from mil_train.training.scaling import ScaledBags
 
@@ -48,6 +49,23 @@ def judge_slides(
             votes = torch.cat([blend.network_votes(network, out), regression(features.mean(0, keepdim=True))])
         found[slide] = Judged(votes.cpu().numpy(), network.patch_logits(out).sigmoid().cpu().numpy())
     return found
+
+
+def weigh_outcome(
+    votes: Floats, slides: Sequence[Slide], task: Task, blend: Blend | None, are_held_out: bool
+) -> tuple[Floats, Calibration, dict[str, float]]:
+    """As `weigh`, for a risk or a score."""
+    weights, bias, calibration = weigh_for_outcome(votes, slides, are_held_out)
+    if not blend:
+        return votes[:, 0], calibration.model_copy(update={"scale": float(weights[0]), "bias": [0.0, bias]}), {}
+    blend.weights.copy_(torch.from_numpy(weights[:, None]))
+    blend.bias[1], reach = bias, spread(weights[:, None] * votes)
+    logits = (weights[:, None] * votes).sum(1) + np.array([0, bias])
+    return (
+        logits.astype(np.float32),
+        calibration,
+        dict(zip(vote_priors(task), (reach / reach.sum()).tolist(), strict=True)),
+    )
 
 
 def weigh(votes: Floats, labels: Ints, task: Task, blend: Blend | None) -> tuple[Floats, Calibration, dict[str, float]]:

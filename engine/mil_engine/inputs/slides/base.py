@@ -96,5 +96,9 @@ class SlideFile(ABC):
     def pixel_hash(self) -> str:
         """Of the scanned pixels alone, so no name, header or label image changes it."""
 
+    def coarse_hash(self) -> str:
+        """Of the coarser levels, where that is cheap. They decide where tissue is sought."""
+        return ""
+
     @abstractmethod
     def close(self) -> None: ...

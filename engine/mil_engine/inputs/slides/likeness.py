@@ -17,15 +17,19 @@ EVEN = 1.0  # in grey levels
 
 
 def _edges(squares: Retiled, x: float, y: float, side: float, px: int) -> Floats:
-    picture = Image.fromarray(squares.read(int(x // TILE_PX), int(y // TILE_PX))).convert("F")
-    left, top = x % TILE_PX, y % TILE_PX
-    window = picture.resize(
-        (px, px), Image.Resampling.BOX, (left, top, min(left + side, TILE_PX), min(top + side, TILE_PX))
+    column, row = int(x // TILE_PX), int(y // TILE_PX)
+    left, top = x - column * TILE_PX, y - row * TILE_PX
+    across, down = (range(1 + (start + side > TILE_PX)) for start in (left, top))
+    pixels = np.vstack([np.hstack([squares.read(column + right, row + below) for right in across]) for below in down])
+    window = (
+        Image.fromarray(pixels)
+        .convert("F")
+        .resize((px, px), Image.Resampling.BOX, (left, top, left + side, top + side))
     )
     return np.diff(np.asarray(window)).ravel()
 
 
-def show_the_same(fine: Tiles, coarse: Tiles, downsample: float) -> bool:
+def show_the_same(fine: Tiles, coarse: Tiles, downsample: float, if_blank: bool = True) -> bool:
     squares = [Retiled(each.level, [(0, each)]) for each in (fine, coarse)]
     px, edges = max(4, int(TILE_PX / max(SHRINK, downsample))), []
     for column, row in likely_tissue(fine, WINDOWS):
@@ -37,4 +41,6 @@ def show_the_same(fine: Tiles, coarse: Tiles, downsample: float) -> bool:
         return False
     one, other = np.concatenate(edges, axis=1)
     are_blank = max(one.std(), other.std()) < EVEN
-    return bool(are_blank or one @ other > LEAST_CORRELATION * np.linalg.norm(one) * np.linalg.norm(other))
+    return (
+        if_blank if are_blank else bool(one @ other > LEAST_CORRELATION * np.linalg.norm(one) * np.linalg.norm(other))
+    )

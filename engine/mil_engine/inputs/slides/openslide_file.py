@@ -149,6 +149,9 @@ class OpenSlideFile(SlideFile):
         files = Source("", self._path).files()
         return digest([stored_hash(path, [0], [path.stat().st_size], RAW_SAMPLES) for path in files])
 
+    def coarse_hash(self) -> str:
+        return self._tiff.coarse_hash() if self._tiff else ""
+
     def close(self) -> None:
         self._handle.close()
         if self._tiff:

@@ -3,8 +3,10 @@
 import logging
 import re
 import threading
+import zlib
 from pathlib import Path
 
+import numpy as np
 import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
@@ -64,6 +66,9 @@ class TiffSlide(SlideFile):
         samples = RAW_SAMPLES if pages[0].compression == COMPRESSION.NONE else FEW_SAMPLES
         hashes = [stored_hash(path, page.dataoffsets, page.databytecounts, samples) for page in pages]
         return digest(size_of(pages[0]), hashes)
+
+    def coarse_hash(self) -> str:
+        return digest([zlib.crc32(np.array(each[0].databytecounts, "<i8").tobytes()) for each in self._pyramid[1:]])
 
     def close(self) -> None:
         self._tiff.close()

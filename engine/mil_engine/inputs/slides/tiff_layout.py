@@ -21,6 +21,7 @@ MICRONS_PER_NAME = {"nm": 1e-3, "mm": 1e3, **dict.fromkeys(("µm", "\\u00B5m", "
 MOST_PRINT_DPI = 2400
 LARGEST_MACRO_PX, LARGEST_LABEL_SHARE = 4096, 0.1  # the share is of the scan's pixels
 OVERVIEW_FROM = 7.5  # times the µm/px of the finest scan
+PYRAMID_STEPS = (2, 3, 4, 8, 9, 16, 27, 32, 64)
 NOT_A_SCAN = re.compile(r'(?<![a-z])(label|macro|overview|thumbnail)([ _]?image)?(?=\s*$|"| ?\d)', re.I | re.M)
 OME_COLOURS = {-16776961: "r", 16711935: "g", 65535: "b"}
 
@@ -116,7 +117,7 @@ class Listed:
         if not downsample or other.series.axes != self.series.axes:
             return False
         fine, coarse = nearest.levels()[0], other.levels()[0]
-        return len(fine) == len(coarse) and _look_alike(fine[0], coarse[0], downsample)
+        return len(fine) == len(coarse) and _look_alike(fine[0], coarse[0], downsample, if_blank=False)
 
     def scene(self) -> Scene:
         by_level = self.levels()
@@ -164,12 +165,12 @@ def _described_scenes(tiff: tifffile.TiffFile) -> Found:
     return [each.scene() for each in scans], [each.series.keyframe for each in unsure]
 
 
-def _look_alike(fine: Picture, coarse: Picture, downsample: float) -> bool:
+def _look_alike(fine: Picture, coarse: Picture, downsample: float, if_blank: bool = True) -> bool:
     if not (is_readable(fine) and is_readable(coarse)):
         return False
     lock = threading.Lock()
     one, other = (TiffTiles(lock, each, Level(0, *size_of(each[0]), 1)) for each in (fine, coarse))
-    return show_the_same(one, other, downsample)
+    return show_the_same(one, other, downsample, if_blank)
 
 
 def _is_level(page: TiffPage, pyramid: Pyramid, is_aperio: bool) -> bool:
@@ -186,6 +187,17 @@ def _is_level(page: TiffPage, pyramid: Pyramid, is_aperio: bool) -> bool:
     padding = size - full / (downsample := 2 ** len(pyramid))
     is_padded = not (size % page.tilewidth).any() and (padding >= 0).all() and (padding < page.tilewidth).all()
     return bool(is_padded and _look_alike(pyramid[0], (page,), downsample))
+
+
+def _is_padded_copy(page: TiffPage, scan: TiffPage) -> bool:
+    """A level whose padding hides its scale. It is of no use, and no scene either."""
+    full, size = np.array(size_of(scan)), np.array(size_of(page))
+    steps = (
+        step
+        for step in PYRAMID_STEPS
+        if ((padding := size - full // step) >= 0).all() and (padding <= page.tilewidth).all()
+    )
+    return any(_look_alike((scan,), (page,), step, if_blank=False) for step in steps)
 
 
 def _plain_scenes(pages: list[TiffPage], vendor: str | None) -> Found:
@@ -211,7 +223,7 @@ def _plain_scenes(pages: list[TiffPage], vendor: str | None) -> Found:
             raise InputError(
                 "its first image is only an overview; export the scan alone, or as OME-TIFF", Fault.UNSUPPORTED
             )
-        elif page.is_reduced or (is_aperio and not page.is_tiled):
+        elif page.is_reduced or (is_aperio and not page.is_tiled) or _is_padded_copy(page, first):
             continue
         elif _is_same_scale(own, mpp) and not _has_label_size(page, first):
             scenes.append(Scene([[(page,)]], mpp))

@@ -28,6 +28,7 @@ FEWEST_SAMPLED = 32
 MOST_ENCODED = 0.75
 SMALLEST_SOUGHT = 0.55  # of the promised width, which makes 0.3 mm by default
 LABEL_SAFETY = 2  # times the stated error, by which a label must hold unless it is flagged as near the threshold
+MOST_VALUE_ERROR = 0.25  # in log odds: of a risk, or a seventh of a score's usual error
 LEAST_ATTENTION = np.float32(1e-30)
 
 
@@ -153,6 +154,8 @@ class Shortcut:
         """
         calibration, label = self._rules.calibration, self._label(estimate.logits)
         extremes = calibration.probabilities(estimate.extreme_logits())
+        if calibration.readout and np.ptp(np.log(extremes[:, 1] / extremes[:, 0])) > 2 * MOST_VALUE_ERROR:
+            return False
         if all(map(calibration.is_close, extremes)):
             return True
         safety = 1 if calibration.is_close(calibration.probabilities(estimate.logits)) else LABEL_SAFETY
