@@ -1,4 +1,4 @@
-"""What a lab with few labels gains from labelling more slides, in the order of unlabelled.csv or at random, and from
+"""What a lab with few labels gains from labelling more slides at random, and from
 outlining a few. The sheet's labels stand in for the pathologist. A rerun goes on where it stopped.
 
 A sheet with test rows is judged on those; any other on another fifth of its patients for each seed.
@@ -24,7 +24,6 @@ from mil_train.cohort.store import BagStore
 from mil_train.config import resolve
 from mil_train.evaluation.annotations import Annotations
 from mil_train.evaluation.predict import predict, read_outlines
-from mil_train.evaluation.unlabelled import ranked
 from mil_train.training.fit import fit
 
 MORE_SLIDES, OUTLINED_SLIDES = 20, 5
@@ -43,18 +42,13 @@ def trial(store, slides, task, annotations, fraction, seed):
         shown = [replace(slide, label=truth[slide.source]) if slide in more else slide for slide in start]
         checkpoint = fit(store, shown, task, config, outlines=outlines or {}).checkpoint
         predictions = predict(checkpoint, store, testing, annotations)
-        return checkpoint, values(estimates_of(predictions)) | patch_figures(predictions, task)
+        return values(estimates_of(predictions)) | patch_figures(predictions, task)
 
-    (first, figures), unlabelled = arm(), [slide for slide in start if slide.label is None]
-    suggested = [each.slide for each in ranked(predict(first, store, unlabelled))]
-    found = {
-        "start": figures,
-        "random": arm([unlabelled[at] for at in rng.permutation(len(unlabelled))[:MORE_SLIDES]])[1],
-        "least sure": arm(suggested[:MORE_SLIDES])[1],
-    }
+    unlabelled = [slide for slide in start if slide.label is None]
+    found = {"start": arm(), "random": arm([unlabelled[at] for at in rng.permutation(len(unlabelled))[:MORE_SLIDES]])}
     if annotations:
         drawn = list(read_outlines(annotations, store, start, task).items())
-        found["outlines"] = arm(outlines=dict(drawn[at] for at in rng.permutation(len(drawn))[:OUTLINED_SLIDES]))[1]
+        found["outlines"] = arm(outlines=dict(drawn[at] for at in rng.permutation(len(drawn))[:OUTLINED_SLIDES]))
     return found
 
 
@@ -77,7 +71,7 @@ def main():
     for column in (column for column in COLUMNS if column in trials[0]["start"]):
         arms = {name: np.array([each[name][column] for each in trials]) for name in trials[0]}
         print(column, ", ".join(f"{name} {found.mean():.3f} ± {found.std(ddof=1):.3f}" for name, found in arms.items()))
-        for name, other in (("random", "start"), ("least sure", "random"), ("outlines", "start")):
+        for name, other in (("random", "start"), ("outlines", "start")):
             if name in arms:
                 gains = arms[name] - arms[other]
                 low, high = t.interval(0.95, len(gains) - 1, gains.mean(), sem(gains))

@@ -17,7 +17,7 @@ from mil_engine.inputs.discover import source_of
 from mil_engine.inputs.features.discover import find_features
 from mil_engine.inputs.features.files import read_features
 
-SMALL = ("--encoder", "resnet18", "--patch-um", 64, "--patch-px", 64)
+SMALL, WIDER = (("--encoder", "resnet18", "--patch-um", um, "--patch-px", 64) for um in (64, 96))
 ROWS = np.random.default_rng(0).random((6, 512)).astype(np.float16).astype(np.float32)
 
 
@@ -52,23 +52,7 @@ def test_extraction_skips_finished_slides_and_goes_on_past_bad_ones(lab, tmp_pat
     assert np.array_equal(read(out / "a.h5").features, read(lab.features(0)).features)
 
     before = (out / "a.h5").read_bytes()
-    assert (
-        "patch_um 64.0 against 96.0"
-        in cli(
-            "mil-train",
-            "extract",
-            slides,
-            "--out",
-            out,
-            "--encoder",
-            "resnet18",
-            "--patch-um",
-            96,
-            "--patch-px",
-            64,
-            status=2,
-        ).stderr
-    )
+    assert "patch_um 64.0 against 96.0" in cli("mil-train", "extract", slides, "--out", out, *WIDER, status=2).stderr
     assert (out / "a.h5").read_bytes() == before
 
 
@@ -103,19 +87,7 @@ def test_a_bundle_extracts_its_own_kind_of_features(lab, tmp_path):
 
 
 def test_features_of_another_recipe_are_refused_everywhere(lab, scorer, tmp_path):
-    cli(
-        "mil-train",
-        "extract",
-        lab.slide(12),
-        "--out",
-        tmp_path / "other",
-        "--encoder",
-        "resnet18",
-        "--patch-um",
-        96,
-        "--patch-px",
-        64,
-    )
+    cli("mil-train", "extract", lab.slide(12), "--out", tmp_path / "other", *WIDER)
     assert "another recipe" in scorer.score(tmp_path / "other" / "slide_12.h5").message
     mixed = shutil.copytree(lab.features(0).parent, tmp_path / "mixed")
     shutil.copy(tmp_path / "other" / "slide_12.h5", mixed)

@@ -156,8 +156,7 @@ def test_unlabelled_slides_get_predictions_and_test_slides_do_not(tmp_path):
     rows = read_csv(tmp_path / "run" / "unlabelled.csv")
     assert len({row["slide_id"] for row in rows}) == 15
     assert all(int(row["slide_id"][1:]) < 30 and "label" not in row for row in rows)
-    margins = [abs(float(row["probability_tumor"]) - 0.5) for row in rows]
-    assert margins == sorted(margins)
+    assert [row["slide_id"] for row in rows] == sorted(row["slide_id"] for row in rows)
 
 
 def test_compare_tells_a_better_run_from_a_like_one(tmp_path):

@@ -140,6 +140,7 @@ def test_a_horizon_gives_two_classes_and_no_label_to_those_censored_before_it(tm
         ("event", 'a,"1,250",1', "decimals or thousands"),
         ("event", "a,1.250,1\nb,640,0", "may mark thousands"),
         ("event", "a,#REF!,1", "spreadsheet's error"),
+        ("survived", "a,5,yes", "1 may mean that there was no event"),
         ("censorship", "a,5,1", "1 may mean that there was no event"),
     ],
 )
@@ -148,6 +149,12 @@ def test_an_unclear_time_or_event_is_refused(tmp_path, header, row, said):
         read_sheets(
             Sheets(sheet(tmp_path / "a.csv", f"slide,days,{header}", row), time_column="days", event_column=header)
         )
+
+
+def test_a_patient_has_one_time_and_event(tmp_path):
+    path = sheet(tmp_path / "a.csv", "slide,case,days,event,split", "a,p1,5,1,test", "b,p1,900,0,test")
+    with pytest.raises(CohortError, match="p1 has two outcomes"):
+        read_sheets(Sheets(path, time_column="days", event_column="event"))
 
 
 def test_a_positive_patients_clean_slide_is_not_taught_as_positive(tmp_path):
@@ -171,7 +178,9 @@ def test_a_positive_patients_clean_slide_is_not_taught_as_positive(tmp_path):
 
 def test_sheets_and_feature_folders_are_pooled_with_reviews_as_they_are(tmp_path):
     first = sheet(tmp_path / "a.csv", "slide_id,case_id,msi,split", "a,p1,MSS,train", "b,p2,MSI-H,test")
-    second = sheet(tmp_path / "reviews.csv", "slide_id,patient_id,label,split,note", "c,p3,MSI-H,,", "d,p2,MSS,,")
+    second = sheet(
+        tmp_path / "reviews.csv", "slide_id,patient_id,label,split,reviewer_label", "c,p3,MSI-H,,", "d,p2,MSS,,"
+    )
     rows = read_sheets(Sheets((first, second), label_column="msi"))
     assert [(row.label, row.split) for row in rows] == [
         ("MSS", "train"),
@@ -179,8 +188,14 @@ def test_sheets_and_feature_folders_are_pooled_with_reviews_as_they_are(tmp_path
         ("MSI-H", "train"),
         ("MSS", "test"),
     ]
-    with pytest.raises(CohortError, match="a has two labels"):
-        read_sheets(Sheets((first, sheet(tmp_path / "c.csv", "slide_id,label", "a,MSI-H")), label_column="msi"))
+    for rows, said in (
+        (("slide_id,msi", "a,MSI-H"), "a has two labels"),
+        (("slide_id,case_id,her2", "e,p9,MSS"), "no column msi"),
+        (("slide_id,donor,msi", "e,P2,MSS"), "donor holds patients of another sheet"),
+        (("slide_id,case_id,msi", "test/e,p8,MSS", "train/f,p9,MSS"), "train and test folders"),
+    ):
+        with pytest.raises(CohortError, match=said):
+            read_sheets(Sheets((first, sheet(tmp_path / "c.csv", *rows)), label_column="msi"))
     with pytest.raises(CohortError, match="none has a column tp53"):
         read_sheets(Sheets((second, second), label_column="tp53"))
     given, _ = cohort(tmp_path, 30, 6)

@@ -9,7 +9,8 @@ from pathlib import Path
 from mil_engine.backends.base import Progress, no_progress
 from mil_engine.cohort.columns import key
 from mil_engine.cohort.copies import Marks, copies_together, unseen
-from mil_engine.cohort.sheet import Row, Sheets, read_sheets
+from mil_engine.cohort.rows import Row
+from mil_engine.cohort.sheet import Sheets, read_sheets
 from mil_engine.cohort.slides import Slide, count_cohort, describe, find_task, join, rows_to_judge
 from mil_engine.core.arrays import Mask
 from mil_engine.core.errors import CohortError, UsageError

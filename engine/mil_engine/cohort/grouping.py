@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 
 from mil_engine.cohort.columns import key, patient_key
 from mil_engine.cohort.matching import likeness, row_folders, slide_folders
-from mil_engine.cohort.sheet import Row, read_cases
+from mil_engine.cohort.rows import Row
+from mil_engine.cohort.sheet import read_cases
 from mil_engine.core.errors import UsageError
 from mil_engine.core.records import Record
 from mil_engine.inputs.source import Source, as_text

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from mil_engine.cohort.columns import key
-from mil_engine.cohort.sheet import Row, path_parts
+from mil_engine.cohort.rows import Row, path_parts
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.features.bag import Origin
 from mil_engine.inputs.source import NUMBER, Source, strip_suffixes

@@ -64,7 +64,14 @@ def read_survival(time_cell: str, event_cell: str, event_header: str, where: str
         raise CohortError(f"{where}: the time {time_cell} is negative; mend it, or leave the cell empty")
     if said not in HAPPENED | CENSORED:
         raise CohortError(f"{where}: the event is {event_cell}; write 1 where it happened, and 0 where it has not yet")
-    if re.search("censor|alive|living", key(event_header)) and said in ("0", "1", "true", "false", "yes", "no"):
+    if re.search("cens|alive|living|free|surviv(ed|or|ing|al$)", key(event_header)) and said in (
+        "0",
+        "1",
+        "true",
+        "false",
+        "yes",
+        "no",
+    ):
         raise CohortError(
             f"{where}: in a column called {event_header}, 1 may mean that there was no event; give a column called "
             "event, with 1 where it happened"

@@ -2,9 +2,8 @@
 
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mil_engine.cohort.columns import (
@@ -12,7 +11,6 @@ from mil_engine.cohort.columns import (
     LABEL_HEADERS,
     SLIDE_HEADERS,
     SPLITS,
-    TCGA_PATIENT,
     Split,
     key,
     label_column,
@@ -31,9 +29,17 @@ from mil_engine.cohort.outcomes import (
     require_plain_numbers,
     with_class,
 )
+from mil_engine.cohort.rows import (
+    Row,
+    merge_repeats,
+    path_parts,
+    require_one_outcome,
+    require_patients_named,
+    with_ids,
+    with_patients,
+)
 from mil_engine.cohort.table import Table, read_table
 from mil_engine.core.errors import CohortError, UsageError
-from mil_engine.inputs.source import strip_suffixes
 from mil_engine.model.task import Outcome
 
 log = logging.getLogger(__name__)
@@ -41,7 +47,6 @@ log = logging.getLogger(__name__)
 TOTAL = re.compile(
     r"((grand|sub) ?)?(totals?|sum|summe|gesamt|totale|totaal)( slides| cases| patients)?:?( ?=.*| ?\(n.*)?|n ?= ?\d+"
 )
-MERGED = {"label": "labels", "case_id": "patients", "split": "splits", "site": "sites", "fold": "folds"}
 
 
 @dataclass(frozen=True)
@@ -94,46 +99,6 @@ class Sheets:
     def is_by_patient(self) -> bool:
         """Whether a label belongs to the patient, and not to each slide."""
         return bool(self.slide_table or self.time_column)
-
-
-@dataclass(frozen=True)
-class Row:
-    slide_id: str
-    """Its `name` or, if rows with other folders have that too, its `path`."""
-    label: str
-    """Empty if unlabelled."""
-    case_id: str
-    split: Split | None
-    where: str
-    """File and row, for messages."""
-    path: str = ""
-    """The id as it was written."""
-    groups: Mapping[str, str] = field(default_factory=dict)
-    """Its cells in unused columns that may be the patient."""
-    site: str = ""
-    fold: str = ""
-    observed: Observed | None = None
-    """For a risk or a score, whose label is then its low or its high class."""
-
-    @property
-    def name(self) -> str:
-        return strip_suffixes(path_parts(self.slide_id)[-1])
-
-
-def path_parts(cell: str) -> list[str]:
-    return re.split(r"[/\\]", cell.rstrip("/\\"))
-
-
-def _named(rows: list[Row]) -> list[Row]:
-    """From rows whose ids are as they were written."""
-    folders = defaultdict(set)
-    for row in rows:
-        if parents := path_parts(key(row.slide_id))[:-1]:
-            folders[key(row.name)].add(tuple(parents))
-    return [
-        replace(row, path=row.slide_id, slide_id=row.slide_id if len(folders[key(row.name)]) > 1 else row.name)
-        for row in rows
-    ]
 
 
 def _split(cell: str, where: str) -> Split | None:
@@ -190,7 +155,11 @@ def _table_rows(table: Table, sheets: Sheets, labelled: bool, by_patient: bool) 
     measured = [at for name in sheets.outcome_columns if labelled and (at := named_column(table, name, ())) is not None]
     for at in measured[:1]:
         require_plain_numbers([cells[at] for _, cells in table.rows], f"{path}, column {table.name(at)}")
-    labelled, label_name = labelled and not measured, pooled(sheets.label_column)
+    is_of_reviews = table.column(["reviewer_label"]) is not None
+    labelled, label_name = (
+        labelled and not measured,
+        pooled(sheets.label_column) if is_of_reviews else sheets.label_column,
+    )
     case = named_column(table, pooled(sheets.case_column) if path != sheets.splits else None, CASE_HEADERS)
     slide = (
         case if by_patient else named_column(table, pooled(sheets.slide_column), (*SLIDE_HEADERS, "id", "name", "1"))
@@ -252,47 +221,7 @@ def _rows(path: Path, sheets: Sheets, *, labelled: bool, by_patient: bool = Fals
     if not sheets.outcome_columns:
         classes = meanings(first_rows, sheets.label_as)
         rows = [replace(row, label=classes[row.label]) for row in rows]
-    return [replace(row, slide_id=patient_key(row.slide_id)) for row in rows] if by_patient else _named(rows)
-
-
-def _merge(rows: list[Row]) -> dict[str, Row]:
-    """One row per id. Repeats may fill each other's gaps, but not disagree."""
-    merged: dict[str, Row] = {}
-    for row in rows:
-        first = merged.setdefault(key(row.slide_id), row)
-        for name, what in MERGED.items():
-            one, other = getattr(first, name), getattr(row, name)
-            same = patient_key if name == "case_id" else key
-            if one and other and same(one) != same(other):
-                raise CohortError(
-                    f"{row.slide_id} has two {what}: {one} ({first.where}) and {other} ({row.where}); keep one"
-                )
-        merged[key(row.slide_id)] = replace(
-            first, **{name: getattr(first, name) or getattr(row, name) for name in MERGED}
-        )
-    return merged
-
-
-def _by_patient(rows: list[Row]) -> list[Row]:
-    """Fill in patients from TCGA barcodes, and give all of a patient's slides one split."""
-    rows = [
-        replace(row, case_id=barcode[0].upper())
-        if not row.case_id and (barcode := TCGA_PATIENT.match(row.name))
-        else row
-        for row in rows
-    ]
-    decided: dict[str, Row] = {}
-    for row in rows:
-        if (
-            row.case_id
-            and row.split
-            and (first := decided.setdefault(patient_key(row.case_id), row)).split != row.split
-        ):
-            raise CohortError(
-                f"patient {row.case_id} is in two splits: {first.split} ({first.where}) and {row.split} ({row.where}); "
-                "put all of a patient's slides in one"
-            )
-    return [replace(row, split=decided.get(patient_key(row.case_id), row).split) for row in rows]
+    return [replace(row, slide_id=patient_key(row.slide_id)) for row in rows] if by_patient else with_ids(rows)
 
 
 def _require_splits(rows: list[Row], sheets: Sheets) -> None:
@@ -308,24 +237,28 @@ def _require_splits(rows: list[Row], sheets: Sheets) -> None:
         )
 
 
-def _require_patients_named(rows: list[Row]) -> None:
-    """Without splits, any two patients may be parted for validation."""
-    firsts: dict[tuple[str, str], Row] = {}
-    for row in (row for row in rows if not TCGA_PATIENT.match(row.name)):
-        for column, cell in row.groups.items():
-            first = firsts.setdefault((column, patient_key(cell)), row)
-            is_one_case = first is row or (row.case_id and patient_key(row.case_id) == patient_key(first.case_id))
-            if not is_one_case and (first.split != row.split or not row.split):
-                raise CohortError(
-                    f"the column {column} may be the patient, and {cell} ({first.where}; {row.where}) would be on "
-                    f"both sides of a split; name the patient's column with --case-column, or '' if none is"
-                )
+def _require_patients_shared(sheets: Sheets, tables: list[list[Row]]) -> None:
+    """One of several sheets may call the patient's column by another name, and so hide a test patient."""
+    known = {patient_key(row.case_id) for rows in tables for row in rows if row.case_id}
+    for path, rows in zip(sheets.paths, tables, strict=True):
+        if known and not any(row.case_id for row in rows):
+            table = read_table(path, (*SLIDE_HEADERS, *LABEL_HEADERS), sheets.tab)
+            for at in range(len(table.header)):
+                cells = {patient_key(row[at]) for _, row in table.rows} - {key(row.path) for row in rows}
+                if len(shared := cells & known) > 2 or not all(map(str.isdigit, shared)):
+                    raise CohortError(
+                        f"{path}: the column {table.name(at)} holds patients of another sheet, such as {min(shared)}; "
+                        "call it case_id"
+                    )
+            log.warning("%s names no patients, so one who is also in another sheet would count as two", path)
 
 
 def read_sheets(sheets: Sheets) -> list[Row]:
     unsplit: set[str] = set()
     if sheets.slide_table:
-        patients = _merge([row for path in sheets.paths for row in _rows(path, sheets, labelled=True, by_patient=True)])
+        patients = merge_repeats(
+            [row for path in sheets.paths for row in _rows(path, sheets, labelled=True, by_patient=True)]
+        )
         rows = []
         for row in _rows(sheets.slide_table, sheets, labelled=False):
             if not row.case_id:
@@ -333,27 +266,39 @@ def read_sheets(sheets: Sheets) -> list[Row]:
             patient = patients.get(patient_key(row.case_id), row)
             inherited = {name: getattr(row, name) or getattr(patient, name) for name in ("split", "site", "fold")}
             rows.append(replace(row, label=patient.label, **inherited))
+        if strangers := sorted({row.case_id for row in rows if patient_key(row.case_id) not in patients}):
+            log.warning(
+                "%d patients are not in %s, and so have no label: %s",
+                len(strangers),
+                sheets.names,
+                ", ".join(strangers[:5]),
+            )
     else:
         tables = [_rows(path, sheets, labelled=True) for path in sheets.paths]
-        rows = _named([replace(row, slide_id=row.path) for table in tables for row in table])
+        rows = with_ids([replace(row, slide_id=row.path) for table in tables for row in table])
+        _require_patients_shared(sheets, tables)
+        for table in (table for table in tables if tables[1:] and not any(row.split for row in table)):
+            _require_splits(table, sheets)
         if any(row.split for row in rows):  # a whole sheet without splits, such as reviews.csv, adds to the training
             unsplit = {row.where for table in tables if not any(row.split for row in table) for row in table}
-    slides = _merge(rows)
+    slides = merge_repeats(rows)
     if sheets.splits:
         # As in CLAM, the split file decides who takes part.
-        listed = _merge(_rows(sheets.splits, sheets, labelled=False))
+        listed = merge_repeats(_rows(sheets.splits, sheets, labelled=False))
         if stranger := next((row for name, row in listed.items() if name not in slides), None):
             raise CohortError(f"{stranger.where}: {stranger.slide_id} is not in {sheets.names}; add it there")
         slides = {name: replace(slides[name], split=row.split, where=row.where) for name, row in listed.items()}
     if not slides:
         raise CohortError(f"{sheets.names}: no slides in the sheet")
-    rows = _by_patient(list(slides.values()))
+    rows = with_patients(list(slides.values()))
     rows = [replace(row, split=row.split or "train") if row.where in unsplit else row for row in rows]
     for what, column in (("split", sheets.split_column), ("site", sheets.site_column), ("fold", sheets.fold_column)):
         if column and not any(getattr(row, what) for row in rows):
             raise CohortError(f"{sheets.names}: no row has a {what} in a column {column}; check --{what}-column")
     _require_splits(rows, sheets)
-    _require_patients_named(rows)
+    require_patients_named(rows)
+    if sheets.time_column:
+        require_one_outcome(rows)
     for name in (sheets.label_column, sheets.case_column, sheets.slide_column) if sheets.paths[1:] else ():
         if name and all(read_table(path, [name], sheets.tab).column([name]) is None for path in sheets.paths):
             raise CohortError(f"{sheets.names}: none has a column {name}")
@@ -364,7 +309,7 @@ def read_cases(path: Path) -> list[Row]:
     """Slides and their cases, for which no label is needed."""
     column = "case_id" if read_table(path, (*SLIDE_HEADERS, *CASE_HEADERS)).column(["case_id"]) is not None else None
     rows = list(
-        _merge(
+        merge_repeats(
             _rows(
                 path, Sheets(path, case_column=column, split_column="", site_column="", fold_column=""), labelled=False
             )

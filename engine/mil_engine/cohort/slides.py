@@ -10,7 +10,7 @@ from mil_engine.cohort.columns import Split, key, patient_key
 from mil_engine.cohort.labels import label_text
 from mil_engine.cohort.matching import match_files, some
 from mil_engine.cohort.outcomes import Observed
-from mil_engine.cohort.sheet import Row
+from mil_engine.cohort.rows import Row
 from mil_engine.cohort.workbook import header_key
 from mil_engine.core.errors import CohortError
 from mil_engine.inputs.source import Source
@@ -57,6 +57,9 @@ def find_task(rows: Sequence[Row], negative_class: str | None) -> Task:
     if observed := next((row.observed for row in rows if row.observed), None):
         if negative_class:
             raise CohortError("a risk or a score has no negative class; leave out --negative-class")
+        if len({row.label for row in rows if row.label and row.split != "test"}) < 2:
+            lack = "all the same" if observed.outcome.kind == "score" else "without an event before the last follow-up"
+            raise CohortError(f"the training rows' {observed.outcome.name} are {lack}, so there is nothing to learn")
         return Task(classes=observed.outcome.classes, has_negative=False, outcome=observed.outcome)
     spellings: dict[str, str] = {}
     counts = Counter(row.label for row in rows if row.label and row.split != "test")
@@ -140,8 +143,9 @@ def rows_to_judge(rows: Sequence[Row], sheet: str) -> tuple[list[Row], str]:
 
 def count_cohort(slides: Sequence[Slide], task: Task) -> Cohort:
     counts = Counter(slide.label for slide in slides)
+    by_class = {name: counts[index] for index, name in enumerate(task.classes)}
     return Cohort(
-        slides={name: counts[index] for index, name in enumerate(task.classes)},
+        slides={"labelled": sum(by_class.values())} if task.outcome else by_class,
         unlabelled=counts[None],
         patients=len({slide.patient for slide in slides}),
         sites=len({slide.site for slide in slides if slide.site}),

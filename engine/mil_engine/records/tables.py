@@ -24,7 +24,7 @@ from mil_engine.records.index import Index
 from mil_engine.records.ledger import CASES, RESULTS, Ledger
 from mil_engine.records.rule import RULE_FILE, CaseRule, with_inputs
 from mil_engine.records.scan import HIDDEN
-from mil_engine.records.sightings import survey
+from mil_engine.records.survey import survey
 
 log = logging.getLogger(__name__)
 

@@ -107,8 +107,12 @@ def all_metrics(
     if any(each.slide.site for each in predictions):
         by_site = by_group(predictions, lambda each: each.slide.site, reporting.order(task))
         found["by_site"] = dict(sorted(by_site.items()))
-    if task.outcome:
-        return found | {"target": task.outcome.name, "auc": None} | outcome_figures(predictions)
+    if task.outcome and (observed := predictions[0].slide.observed):
+        return (
+            found
+            | {"target": observed.outcome.name, "trained_for": task.outcome.name, "auc": None}
+            | outcome_figures(predictions)
+        )
     truth, predicted, probabilities = as_arrays(predictions)
     order, numbers = reporting.order(task), patient_numbers(each.slide for each in predictions)
     found |= headline(predictions, order) | patch_figures(predictions, task)

@@ -9,7 +9,6 @@ import numpy as np
 from scipy.stats import rankdata
 
 from mil_engine.core.arrays import Ints, Mask
-from mil_engine.model.task import Outcome
 from mil_engine.validation.figures import with_intervals
 from mil_engine.validation.intervals import TAIL, Doubles, Estimate
 from mil_engine.validation.plots import Plot, new_axes, plot
@@ -92,8 +91,10 @@ def kaplan_meier(times: Doubles, events: Mask) -> tuple[Doubles, Doubles]:
     return np.r_[0, steps], np.r_[1, np.cumprod(1 - happened / at_risk)]
 
 
-def outcome_plot(predictions: Sequence[Prediction], outcome: Outcome) -> Plot:
-    patients = Patients.of(predictions)
+def outcome_plot(predictions: Sequence[Prediction]) -> Plot:
+    patients, observed = Patients.of(predictions), predictions[0].slide.observed
+    assert observed
+    outcome = observed.outcome
     if outcome.kind == "score":
         axes = new_axes(outcome.name, "Predicted")
         axes.scatter(patients.observed, patients.predicted, s=10)
@@ -126,6 +127,11 @@ def outcome_summary(metrics: dict[str, Any]) -> list[str]:
 def outcome_cautions(metrics: dict[str, Any]) -> list[str]:
     name, chance = ("c_index", 0.5) if "c_index" in metrics else ("pearson", 0)
     low, high = metrics["intervals"].get(name, WIDEST[name])
+    lines = []
+    if metrics["target"] != metrics["trained_for"]:
+        lines.append(f"The model was trained for {metrics['trained_for']}, and is judged here by {metrics['target']}.")
     if high < chance:
-        return ["The model is worse than chance on these patients; check the sheet's columns."]
-    return ["These patients do not show that the model is better than chance."] * (low <= chance)
+        lines.append("The model is worse than chance on these patients; check the sheet's columns.")
+    elif low <= chance:
+        lines.append("These patients do not show that the model is better than chance.")
+    return lines

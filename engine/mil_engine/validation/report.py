@@ -125,7 +125,8 @@ def cautions(metrics: Metrics) -> list[str]:
         whose = "a fold's model, which has fewer slides," if metrics["evaluated_on"] == "out-of-fold" else "the model"
         lines.append(f"{count} slides are flagged because {whose} is not calibrated, so the flags say little here.")
     elif metrics.get("flagged", 0) > metrics["slides"] / 2:
-        lines.append("Most slides are flagged, so the flags say little. At a new site, `--adapt` fits them to it.")
+        remedy = "" if "target" in metrics else " At a new site, `--adapt` fits them to it."
+        lines.append(f"Most slides are flagged, so the flags say little.{remedy}")
     if failed := metrics.get("not_scored"):
         lines.append(f"Not scored, and so in no figure: {len(failed)} of the slides. Each would go to a person.")
     if count := metrics.get("training_slides_left_out"):
@@ -166,7 +167,7 @@ class Report:
         if self.predictions:
             with plain_text():
                 if task.outcome:
-                    plots.insert(0, outcomes.outcome_plot(self.predictions, task.outcome))
+                    plots.insert(0, outcomes.outcome_plot(self.predictions))
                 else:
                     plots[:0] = slide_plots(self.predictions, task, self.model.calibration, self.reporting.order(task))
         groups = [(f"Site {name or '(blank)'}", each) for name, each in self.metrics.get("by_site", {}).items()]

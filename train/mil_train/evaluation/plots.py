@@ -58,4 +58,8 @@ def training_plots(
 ) -> list[Plot]:
     with plain_text():
         plots = [_learning(histories)] if histories else []
-        return plots + (_embedding_plots(checkpoint, store, predictions) if len(predictions) >= 4 else [])
+        return plots + (
+            _embedding_plots(checkpoint, store, predictions)
+            if len(predictions) >= 4 and not checkpoint.about.task.outcome
+            else []
+        )
