@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from helpers import cli, read_csv, wait_for
+from mil_engine.inputs.identity import identify
 from mil_engine.records.entry import Entry
 from station import serving
 from synthetic import draw_tissue, write_svs
@@ -139,3 +140,19 @@ def test_the_slides_of_one_archive_are_not_all_read_for_each(scorer, tmp_path, m
     monkeypatch.setattr(Entry, "model_validate_json", lambda content: reads.append(1) or parse(content))
     assert len(list(scorer.score_many([tmp_path / "all.npz"], tmp_path / "out"))) == 60
     assert len(reads) < 20 * 60
+
+
+def test_a_scanners_passing_name_leaves_nothing_in_the_case(lab, station, monkeypatch):
+    (path := station.slides / "P2" / "being written.svs").touch()
+    assert answer(station, "P2") == ("", True)
+    with station.jobs.keepers[0].ledger.writing():
+        path.write_bytes(lab.slide(16).read_bytes())
+        path = path.rename(path.with_stem("nearly"))
+        # It is renamed once more between the listing and the reading.
+        monkeypatch.setattr(
+            "mil_engine.records.survey.identify",
+            lambda source: (source.path == path and path.rename(path.with_stem("d")), identify(source))[1],
+        )
+    station.table("cases")
+    station.settle()
+    assert (answer(station, "P2"), station.table("cases")["P2"]["slides"]) == (("normal", False), "2")

@@ -53,7 +53,7 @@ def _unfinished(ledger: Ledger, source: Source, now: Place) -> Iterator[tuple[En
             continue
         for before in (place for place in entry.scan.places if place.member == now.member):
             is_here, is_kin = before.path in paths, before.lineage == now.lineage and not before.is_there()
-            is_part = bool(source.series) and is_kin and before.size < now.size
+            is_part = is_kin and before.size < now.size and (bool(source.series) or not before.size)
             if (
                 (is_here and not entry.is_finished)
                 or is_part
@@ -107,8 +107,8 @@ def with_place(ledger: Ledger, entry: Entry | None, place: Place) -> Scan:
     return ledger.index.filed(Entry(slide_id="", scan=scan)).with_cases_seen()
 
 
-def see(ledger: Ledger, source: Source, place: Place) -> Entry | None:
-    """Record that `place` holds its scan. None for a file that is missing, if a slide of its name is known."""
+def see(ledger: Ledger, source: Source, place: Place, was_asked_for: bool = True) -> Entry | None:
+    """Record that `place` holds its scan. A missing file counts only if it `was_asked_for`, and has no namesake."""
     ledger.index.catch_up()
     known = ledger.find("content", place.content)
     if len(known) == 1 and not known[0].damage and known[0].scan == with_place(ledger, known[0], place):
@@ -118,8 +118,8 @@ def see(ledger: Ledger, source: Source, place: Place) -> Entry | None:
             place = identify(source)
         ledger.index.refresh([place.name])
         same = [*ledger.find("content", place.content), *earlier_entries(ledger, source, place)]
-        is_typed_wrongly = ledger.entry(place.name) and not os.path.lexists(source.path)
-        if not (place.state or same) and (ledger.index.ids("path", place.path, most=1) or is_typed_wrongly):
+        is_no_loss = (not was_asked_for or ledger.entry(place.name)) and not os.path.lexists(source.path)
+        if not (place.state or same) and (ledger.index.ids("path", place.path, most=1) or is_no_loss):
             return None
         entry, freed = merged(ledger, same) if same else None, []
         for half, before in list(_unfinished(ledger, source, place)):

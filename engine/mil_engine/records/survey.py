@@ -22,9 +22,10 @@ def _may_matter(ledger: Ledger, source: Source) -> bool:
     """Whether it has a case, or may be a known scan. The others are read only when they are scored."""
     place = unopened(source)
     clues = {"path": place.path, "name": key(place.name), "lineage": place.lineage, "size": str(place.size)}
-    return (bool(place.state) or (source.path.is_symlink() and not ledger.index.ids("path", place.path, most=1))) and (
-        bool(ledger.index.filer.file(source)) or any(ledger.index.ids(*each, most=1) for each in clues.items())
-    )
+    is_new_link = source.path.is_symlink() and not ledger.index.ids("path", place.path, most=1)  # though it is broken
+    if not (place.state or is_new_link):
+        return False
+    return bool(ledger.index.filer.file(source)) or any(ledger.index.ids(*each, most=1) for each in clues.items())
 
 
 def _passed_over(found: Found) -> Iterator[Source]:
@@ -69,13 +70,12 @@ def survey(ledger: Ledger, confined: Path | None = None, may_stop: MayStop = nev
         if confined and source.path.is_relative_to(confined) and not source.lies_within(confined):
             found.passed_over.append(source.path)
         elif _may_matter(ledger, source):
-            see(ledger, source, identify(source))
+            see(ledger, source, identify(source), was_asked_for=False)
     _note_passed_over(ledger, found, set(scanned))
     for entry in (*ledger.find("is", "copied"), *ledger.find("is", "refiled")):
-        if (there := [*filter(Place.is_there, entry.scan.places)]) and with_place(
-            ledger, entry, there[-1]
-        ) != entry.scan:
-            see(ledger, there[-1].source(), there[-1])
+        there = [*filter(Place.is_there, entry.scan.places)]
+        if there and with_place(ledger, entry, there[-1]) != entry.scan:
+            see(ledger, there[-1].source(), there[-1], was_asked_for=False)
     ledger.index.judge(may_stop)
 
 
