@@ -17,6 +17,7 @@ from mil_engine.core.errors import DeviceLostError, Fault, InputError, MilError,
 from mil_engine.core.threads import Closing
 from mil_engine.core.timing import Seconds
 from mil_engine.inputs.features.discover import find_inputs
+from mil_engine.inputs.identity import unopened
 from mil_engine.inputs.slides.slide import SlideOptions
 from mil_engine.inputs.source import Source
 from mil_engine.model.bundle import Bundle
@@ -79,6 +80,13 @@ def publishing(ledgers: Sequence[Ledger]) -> Iterator[None]:
             pass
 
 
+def _alike(sources: Sequence[Source]) -> list[Source]:
+    """Namesakes, and what may be copies. They get their ids in their order, and not as the threads reach them."""
+    clues = [(source.name.casefold(), source.member or unopened(source).size) for source in sources]
+    counts = Counter(clue for pair in clues for clue in enumerate(pair))
+    return [s for s, pair in zip(sources, clues, strict=True) if any(counts[clue] > 1 for clue in enumerate(pair))]
+
+
 class Scorer:
     """One loaded model, or several. Use it in a `with` block, from any number of threads."""
 
@@ -118,9 +126,8 @@ class Scorer:
     ) -> Iterator[Result]:
         sources = list(sources)
         with publishing(self.ledgers(output) if output else []):
-            names = Counter(source.name.casefold() for source in sources)
-            for source in sources:
-                if output and names[source.name.casefold()] > 1:  # so that they are numbered in their order
+            if output:
+                for source in _alike(sources):
                     self.claim(source, output)
             futures = deque(self.submit(source, output, progress, with_maps) for source in sources)
             try:

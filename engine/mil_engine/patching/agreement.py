@@ -23,7 +23,7 @@ from mil_engine.patching.reader import read_batches
 SUSPECTS = 5  # of each kind
 NOISE, MOST_SHIFTED = 10, 0.6  # grey levels, and a share of the darker one's depth
 BARE, COVERED = 4, 15  # grey levels below the glass
-SQUARE_PX = 5  # of the overview, along a square that is compared
+SQUARE_SIDE = 5 / 8  # of a patch's side, for the squares that are compared
 MOST_SQUARES = 4096  # in a tile; a larger one, such as a strip, says too little by its size
 LOST_GREY = 128  # what a JPEG decoder leaves where its data ends
 
@@ -50,9 +50,8 @@ def _depth(colours: Floats, glass: Floats) -> Floats:
 def shows_more(one: Floats, other: Floats, glass: Floats) -> Mask:
     """Where the first of two mean colours [..., 3] shows something that the second lacks."""
     depth = _depth(one, glass)
-    return np.asarray(
-        np.minimum(depth - _depth(other, glass), np.abs(one - other).max(axis=-1)) > NOISE + MOST_SHIFTED * depth
-    )
+    is_deeper = depth - _depth(other, glass) > NOISE + MOST_SHIFTED * depth
+    return np.asarray(is_deeper & (np.abs(one - other).max(axis=-1) > 2 * NOISE))  # black pen is nearly blank
 
 
 def require_same(one: Floats, other: Floats, glass: Floats) -> None:
@@ -103,10 +102,10 @@ def _by_size(depth: Floats, side: int, tiles: Tiles, sizes: Ints) -> Ints:
     return np.flatnonzero(np.isin(tile_of, np.concatenate(chosen)))
 
 
-def check_level(tiles: Tiles, overview: Overview, glass: Floats) -> None:
+def check_level(tiles: Tiles, overview: Overview, grid: Grid, glass: Floats) -> None:
     """Raises `LevelsDifferError`."""
     scale, sizes = overview.downsample / tiles.level.downsample, tiles.byte_counts
-    side = max(1, round(SQUARE_PX * scale))
+    side = max(1, round(SQUARE_SIDE * grid.side_level0 / tiles.level.downsample))
     side = tiles.width // max(1, round(tiles.width / side)) if side < 2 * tiles.width else side
     columns, rows = (
         min(int(px * scale), size) // side

@@ -76,7 +76,7 @@ def _locate(
     glass = find_glass(overview, recipe.tissue_rule)
     with suppress(LevelsDifferError):
         for level in {slide.levels[0], grid.level} if len(slide.levels) > 1 else ():
-            check_level(slide.tiles(level, grid.side), overview, glass)
+            check_level(slide.tiles(level, grid.side), overview, grid, glass)
         return grid, overview, find_tissue(slide, overview, grid, glass, recipe, tally, may_stop), []
     slide.levels = slide.levels[:1]
     slide.note = "; ".join(filter(None, [slide.note, "its levels differ, so only level 0 was read"]))
